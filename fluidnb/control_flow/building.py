@@ -1,0 +1,181 @@
+"""`recurrent` and `while_loop`: building a loop op from the user's step function."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from fluidnb import ops
+from fluidnb.control_flow.loop import RECURRENT, WHILE_LOOP
+from fluidnb.control_flow.nesting import (
+    as_condition,
+    call,
+    captured,
+    leaves,
+    outline,
+    rebuilt,
+    require_fixed_sizes,
+    result_of,
+)
+from fluidnb.control_flow.padding import Padding
+from fluidnb.ops.shapes import require_count, variables
+from fluidnb.program import Block, Operator, ShapeError, Size, Type, Variable, atomic
+from fluidnb.program.errors import called
+from fluidnb.program.program import program_of
+from fluidnb.program.source import user_line
+from fluidnb.registry import builtin_ops
+from fluidnb.registry.applying import assume_large
+from fluidnb.registry.operands import as_variable
+
+MAX_ITERATIONS = 100_000
+
+
+@atomic
+def recurrent(
+    step: Callable[[Any, Any], tuple[Any, Any]],
+    inputs: Any,
+    initial_states: Any,
+    lengths: Any = None,
+    reverse: bool = False,
+) -> tuple[Any, Any]:
+    """Run `step(x_t, state) -> (output, next_state)` along axis 0; return (outputs, final states).
+
+    `step` is called once, to build the step block. Inputs, states and outputs may each be a
+    variable or a tuple. With `lengths`, axis 0 within a step is the batch: past a row's length
+    its state stands still, its outputs are zero, and its padding reaches no value or gradient.
+    """
+    program = program_of([*leaves(inputs), *leaves(initial_states), lengths], "recurrent")
+    with program:
+        sequences = [as_variable(v, program) for v in leaves(inputs)]
+        if len({v.shape[:1] for v in sequences}) > 1:
+            sequences = [assume_large(v) for v in sequences]
+        length = _common_length(sequences)
+        initial = [as_variable(v, program) for v in leaves(initial_states)]
+        padding = None if lengths is None else Padding(lengths, sequences, initial)
+        with program.new_block() as block:
+            states = [_block_input(block, "state", v, v.shape) for v in initial]
+            slices = [_block_input(block, "step_input", v, v.shape[1:]) for v in sequences]
+            x_t, state = padding.enter(block, slices, states) if padding else (slices, states)
+            arguments = rebuilt(inputs, x_t), rebuilt(initial_states, state)
+            returned = call(step, "step(x_t, state)", *arguments)
+            if not isinstance(returned, tuple | list) or len(returned) != 2:
+                raise ShapeError(
+                    f"A step returns (output, next_state), but this one gave {outline(returned)}.",
+                    "If the output is the state, write `return h, h`.",
+                )
+            following = _next_states(block, returned[1], initial_states)
+            results = [result_of(v, block) for v in leaves(returned[0])]
+            if padding:
+                following, results = padding.leave(block, following, results)
+            block.outputs = following + results
+        require_fixed_sizes(block)
+        stacks = [Type((length, *v.shape), v.dtype) for v in results]
+        attrs = {"length": length, "states": len(initial), "reverse": bool(reverse)}
+        attrs["limited"] = padding is not None
+        operands = sequences + ([padding.mask, padding.limit] if padding else [])
+        outputs = _append_loop(RECURRENT, [block], initial, operands, stacks, attrs)
+    count = len(initial)
+    return rebuilt(returned[0], outputs[count:]), rebuilt(initial_states, outputs[:count])
+
+
+@atomic
+def while_loop(
+    test: Callable[[Any], Any],
+    body: Callable[[Any], Any],
+    state: Any,
+    max_iterations: int = MAX_ITERATIONS,
+) -> Any:
+    """Replace `state` by `body(state)` while `test(state)` holds, and return the last one.
+
+    The state is a variable or a tuple. A run that needs more than `max_iterations` is an error.
+    """
+    initial = variables("while_loop", *leaves(state))
+    if not initial:
+        raise ShapeError("while_loop needs a state with at least one variable.")
+    program = initial[0].program
+    limit = require_count("max_iterations", max_iterations)
+    with program.new_block() as step:
+        states = [_block_input(step, "state", v, v.shape) for v in initial]
+        returned = call(body, "body(state)", rebuilt(state, states))
+        step.outputs = _next_states(step, returned, state)
+    with program.new_block() as check:
+        states = [_block_input(check, "state", v, v.shape) for v in step.inputs]
+        verdict = call(test, "test(state)", rebuilt(state, states))
+        check.outputs = [as_condition(verdict, program, "A loop's test")]
+    attrs = {"length": program.fresh_size(), "states": len(initial), "max_iterations": limit}
+    return rebuilt(state, _append_loop(WHILE_LOOP, [check, step], initial, [], [], attrs))
+
+
+def _common_length(sequences: Sequence[Variable]) -> Size:
+    if len(lengths := {v.shape[:1] for v in sequences}) != 1 or () in lengths:
+        raise ShapeError(
+            "recurrent needs one or more inputs with time on axis 0, all of the same length.",
+            'Declare them as ("time", ...), or transpose batch-major data. To loop with no '
+            "input, pass `fl.arange(steps)`.",
+            offenders=sequences,
+        )
+    return sequences[0].shape[0]
+
+
+def _block_input(block: Block, stem: str, outer: Variable, shape: Any) -> Variable:
+    variable = block.add_input(block.program.fresh_name(stem), Type(shape, outer.dtype))
+    variable.weak = outer.weak
+    return variable
+
+
+def _next_states(block: Block, returned: Any, initial: Any) -> list[Variable]:
+    if outline(returned) != outline(initial):
+        raise ShapeError(
+            f"The next state must have the initial state's structure, {outline(initial)}, "
+            f"but has {outline(returned)}.",
+            "Return a next value for each part of the state, in the same order.",
+        )
+    following = []
+    for place, value in enumerate(leaves(returned)):
+        state = block.inputs[place]
+        new = result_of(value, block, like=state)
+        if new.shape != state.shape:
+            new = assume_large(new)
+        if state.weak and new.is_float and new.dtype.itemsize < state.dtype.itemsize:
+            state = _narrow(block, place, new)
+        if new.type != state.type:
+            raise ShapeError(
+                f"The next state must match the initial one, {state.type}, but `{called(new)}` "
+                f"is {new.type}.",
+                "Give the initial state the shape and dtype that the step returns.",
+                offenders=[new],
+            )
+        following.append(new)
+    return following
+
+
+def _narrow(block: Block, place: int, like: Variable) -> Variable:
+    """Carry a state that began as plain `zeros` in the dtype that the step returns for it."""
+    wide = block.inputs[place]
+    name = block.program.fresh_name("state")
+    state = block.inputs[place] = block.add_variable(name, Type(wide.shape, like.dtype), "input")
+    wide.kind = "result"
+    cast = Operator(block, builtin_ops["cast"], [state], [wide], {"dtype": wide.dtype}, user_line())
+    block.ops.insert(0, cast)
+    return state
+
+
+def _append_loop(
+    definition: Any,
+    blocks: list[Block],
+    initial: Sequence[Variable],
+    operands: Sequence[Variable],
+    stacks: Sequence[Type],
+    attrs: dict[str, Any],
+) -> list[Variable]:
+    step = blocks[-1]
+    outer = step.program.current_block
+    states = step.inputs[: len(initial)]
+    initial = [
+        v if v.dtype == s.dtype else ops.cast(v, s.dtype)
+        for v, s in zip(initial, states, strict=True)
+    ]
+    outputs = outer.add_results(definition.type, [*(v.type for v in states), *stacks])
+    for output, result in zip(outputs, step.outputs, strict=True):
+        output.weak = result.weak
+    inputs = [*initial, *operands, *captured(blocks)]
+    outer.append(definition, inputs, outputs, attrs, user_line()).adopt(blocks)
+    return outputs

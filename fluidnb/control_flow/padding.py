@@ -1,0 +1,89 @@
+"""Uneven lengths, as ordinary ops around the user's step, so that gradients of any order follow.
+
+Masking a padded row's results is not enough: its gradient would be 0 * NaN wherever the step
+fails on padding, or on zeros. So a padded row computes on a copy of the longest row, which is
+real at every step that runs, and then its results are dropped.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from fluidnb import ops
+from fluidnb.ops.indexing import ARRAY
+from fluidnb.ops.shapes import require_integers, require_rank
+from fluidnb.program import Block, ShapeError, Type, Variable
+from fluidnb.registry import composite
+from fluidnb.registry.operands import as_variable
+
+
+def _rows(active: Variable, x: Variable) -> Variable:
+    return active[(..., *[None] * (x.ndim - 1))]
+
+
+@composite()
+def sequence_mask(xp: Any, lengths: Any, *, length: Any) -> Any:
+    """Whether each step of each row is real, as (time, batch) booleans"""
+    require_integers(lengths, "Lengths")
+    require_rank(lengths, "Lengths", "batch")
+    return xp.arange(length)[:, None] < xp.check_range(lengths, length + 1, "length")
+
+
+@composite()
+def skip_padding(xp: Any, x: Any, active: Any, longest: Any) -> Any:
+    """x, with the longest row in place of each padded one"""
+    return xp.where(_rows(active, x), x, x[longest])
+
+
+@skip_padding.gradient
+def _(dy: Any, y: Any, x: Any, active: Any, longest: Any) -> Any:
+    real, borrowed = ops.where(_rows(active, x), dy, 0), ops.where(_rows(active, x), 0, dy)
+    return ops.scatter_add(real, borrowed.sum(0), longest, key=(ARRAY,)), None, None
+
+
+@composite()
+def mask_rows(xp: Any, active: Any, real: Any, padded: Any) -> Any:
+    """One array's rows where the step is real, and the other's where it is padding"""
+    return xp.where(_rows(active, real), real, padded)
+
+
+class Padding:
+    def __init__(self, lengths: Any, sequences: Sequence[Variable], initial: Sequence[Variable]):
+        first = sequences[0]
+        lengths = as_variable(lengths, first.program)
+        require_rank(lengths, "Lengths", "batch")
+        self.batch = first.shape[1] if first.ndim > 1 else lengths.shape[0]
+        if isinstance(self.batch, str) != isinstance(lengths.shape[0], str):
+            lengths = ops.expect_shape(lengths, (self.batch,))
+        self._require_batch("the lengths", [lengths], 0)
+        self._require_batch("each input", sequences, 1)
+        self._require_batch("each state", initial, 0)
+        self.mask = sequence_mask(lengths, first.shape[0])
+        with_spare = ops.pad(lengths, (0, 1))  # so that an empty batch has a maximum
+        self.longest, self.limit = ops.argmax(with_spare), ops.max(with_spare)
+
+    def enter(
+        self, block: Block, slices: Sequence[Variable], states: Sequence[Variable]
+    ) -> tuple[list[Variable], list[Variable]]:
+        name = block.program.fresh_name("active")
+        self.active = block.add_input(name, Type(self.mask.shape[1:], self.mask.dtype))
+        filled = [skip_padding(v, self.active, self.longest) for v in (*slices, *states)]
+        return filled[: len(slices)], filled[len(slices) :]
+
+    def leave(
+        self, block: Block, following: Sequence[Variable], results: Sequence[Variable]
+    ) -> tuple[list[Variable], list[Variable]]:
+        self._require_batch("each output of the step", results, 0)
+        held = [
+            mask_rows(self.active, *pair) for pair in zip(following, block.inputs, strict=False)
+        ]
+        zeros = [as_variable(0, block.program, v.dtype) for v in results]
+        return held, [mask_rows(self.active, *pair) for pair in zip(results, zeros, strict=True)]
+
+    def _require_batch(self, what: str, variables: Sequence[Variable], axis: int) -> None:
+        for variable in variables:
+            if variable.shape[axis : axis + 1] != (self.batch,):
+                raise ShapeError(
+                    f"With lengths, {what} must have the batch, {self.batch}, on axis {axis}.",
+                    "Inputs are (time, batch, ...); states and outputs are (batch, ...).",
+                    offenders=[variable],
+                )

@@ -1,0 +1,75 @@
+"""Checking a feed against a program's data, and reading the named sizes off it."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+from fluidnb.program import Array, FeedError, Program, Variable
+from fluidnb.program.dims import show_shape
+from fluidnb.program.errors import called, suggest
+from fluidnb.program.types import convert
+
+Feed: TypeAlias = Mapping[Any, Any]
+
+
+class Fed(NamedTuple):
+    arrays: dict[Variable, Array]
+    sizes: dict[str, int]
+
+
+def data_of(program: Program) -> list[Variable]:
+    return [v for v in program.variables.values() if v.kind == "data"]
+
+
+def read_feed(program: Program, feed: Feed | None) -> Fed:
+    if feed is not None and not isinstance(feed, Mapping):
+        raise FeedError(
+            f"A feed maps names to arrays, but got {type(feed).__name__}.",
+            'Write `feed={"x": array}`.',
+        )
+    fed = Fed({}, {})
+    for key, value in (feed or {}).items():
+        variable = _data(program, key)
+        if variable in fed.arrays:
+            raise FeedError(f"`{variable.name}` is fed twice, by name and as a variable.")
+        array = convert(value, variable.dtype, f"The feed for `{variable.name}`", FeedError)
+        if array.shape != variable.shape:
+            _bind_sizes(variable, array.shape, fed)
+        fed.arrays[variable] = array
+    return fed
+
+
+def _data(program: Program, key: object) -> Variable:
+    if isinstance(key, str) and key not in program.variables:
+        names = [v.name for v in data_of(program)]
+        raise FeedError(
+            f"The feed has `{key}`, but the program has no such data.",
+            suggest(key, names, f"Its data are: {', '.join(names) or 'none'}."),
+        )
+    variable = program.find(key, "the feed", FeedError)
+    if variable.kind != "data":
+        raise FeedError(
+            f"Only data can be fed, but `{called(variable)}` is a {variable.kind}.",
+            "Declare it with fl.data, or assign to a parameter's `.value`.",
+        )
+    return variable
+
+
+def _bind_sizes(variable: Variable, shape: tuple[int, ...], fed: Fed) -> None:
+    fits = len(shape) == variable.ndim
+    for size, found in zip(variable.shape, shape, strict=False):
+        if isinstance(size, int):
+            fits &= size == found
+        elif fits and (known := fed.sizes.setdefault(size, found)) != found:
+            first = next((v for v in fed.arrays if size in v.shape), variable)
+            raise FeedError(
+                f"One name is one size, but `{size}` is {known} in the feed for `{first.name}` "
+                f"and {found} in that for `{variable.name}`, of shape {shape}.",
+                "Feed matching sizes, or give the axes different names.",
+                offenders=[first, variable],
+            )
+    if not fits:
+        raise FeedError(
+            f"`{variable.name}` is declared with shape {show_shape(variable.shape)}, "
+            f"but its feed has shape {shape}.",
+            'Reshape or transpose the array, or declare a size that varies by a name: "batch".',
+        )

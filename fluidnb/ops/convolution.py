@@ -1,0 +1,156 @@
+"""Convolution and pooling over (batch, channels, height, width) images.
+
+Inside, the batch axis goes last. Each tap of a window is then one slice with long contiguous
+runs, and a convolution is one matrix product. NumPy keeps that memory order through the
+elementwise ops that follow, so a deep network transposes its data only once.
+"""
+
+import functools
+import itertools
+import math
+from typing import Any, NamedTuple
+
+from fluidnb import ops
+from fluidnb.ops.indexing import ALL, Key, exactly
+from fluidnb.ops.shapes import product, require_count, require_rank, require_shape
+from fluidnb.program import Shape, ShapeError, Size, Variable, atomic
+from fluidnb.registry import composite
+
+
+def pair(name: str, value: Any, low: int = 1) -> tuple[int, int]:
+    """An attribute given once, or for the height and the width."""
+    values = value if isinstance(value, tuple | list) else (value, value)
+    if len(values) != 2:
+        raise ShapeError(f"`{name}` is a number or a (height, width) pair, but got {value!r}.")
+    return require_count(name, values[0], low), require_count(name, values[1], low)
+
+
+class _Windows(NamedTuple):
+    """Where a sliding window's taps fall on a padded (channels, height, width, batch) image."""
+
+    borders: list[tuple[int, int]]
+    taps: list[Key]
+    shape: Shape  # of each tap
+
+    def padded(self, x: Variable, fill: float = 0) -> Variable:
+        image = x.transpose(1, 2, 3, 0)
+        if not any(map(any, self.borders)):
+            return ops.ascontiguousarray(image)  # type: ignore[no-any-return]
+        return ops.pad(image, [(0, 0), *self.borders, (0, 0)], constant_values=fill)  # type: ignore[no-any-return]
+
+    def read(self, x: Variable, fill: float = 0) -> list[Variable]:
+        image = self.padded(x, fill)
+        return [exactly(image, tap, self.shape) for tap in self.taps]
+
+
+def _windows(x: Variable, size: Any, stride: Any, padding: Any, dilation: Any = 1) -> _Windows:
+    require_rank(x, "An image", "batch", "channels", "height", "width")
+    sizes, dilations = pair("size", size), pair("dilation", dilation)
+    strides = sizes if stride is None else pair("stride", stride)
+    spans = [d * (k - 1) + 1 for k, d in zip(sizes, dilations, strict=True)]
+    if padding == "same" and strides == (1, 1):
+        borders = [((span - 1) // 2, span // 2) for span in spans]
+    elif padding == "same":
+        raise ShapeError('padding="same" needs a stride of 1.', "Give the padding as a number.")
+    else:
+        borders = [(p, p) for p in pair("padding", 0 if padding == "valid" else padding, 0)]
+    counts: list[Size] = []
+    slices = []
+    for i, extent in enumerate(x.shape[2:]):
+        room = extent + sum(borders[i]) - spans[i]
+        if isinstance(room, int) and room < 0:
+            raise ShapeError(
+                f"The window spans {spans[i]} along axis {i + 2}, but the padded image has "
+                f"only {room + spans[i]}.",
+                "Use a smaller window, or more padding.",
+            )
+        counts.append(room // strides[i] + 1)
+        starts = range(0, spans[i], dilations[i])
+        slices.append([slice(start, room + start + 1, strides[i]) for start in starts])
+    taps = [(ALL, rows, columns) for rows, columns in itertools.product(*slices)]
+    return _Windows(borders, taps, (x.shape[1], *counts, x.shape[0]))
+
+
+@composite(promote="to_float")
+def _conv2d(xp: Any, x: Any, weight: Any, *bias: Any, groups: int, **window: Any) -> Any:
+    """The cross-correlation of images with filters"""
+    require_rank(weight, "conv2d's weight", "out channels", "in channels", "height", "width")
+    windows = _windows(x, weight.shape[2:], **window)
+    filters, channels = weight.shape[:2]
+    if channels * require_count("groups", groups) != x.shape[1] or filters % groups:
+        raise ShapeError(
+            f"In {groups} group(s), {filters} filters of {channels} channel(s) do not fit an "
+            f"image of {x.shape[1]} channel(s).",
+            "Images are (batch, channels, height, width). The weight's second size must be "
+            "channels / groups, and its first a multiple of groups.",
+        )
+    lead, depth = [groups] * (groups > 1), product(weight.shape[1:])
+    columns = xp.stack(windows.read(x), axis=1).reshape(*lead, depth, product(windows.shape[1:]))
+    y = weight.reshape(*lead, filters // groups, depth) @ columns
+    for offsets in bias:
+        require_shape(offsets, "conv2d's bias", (filters,))
+        y = y + offsets.reshape(*lead, filters // groups, 1)
+    return y.reshape(filters, *windows.shape[1:]).transpose(3, 0, 1, 2)
+
+
+@atomic
+def conv2d(
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Any:
+    """Cross-correlate images with (out channels, in channels / groups, height, width) filters.
+
+    `stride`, `padding` and `dilation` are numbers or pairs; `padding` may be "same" or "valid".
+    """
+    inputs = (x, weight) if bias is None else (x, weight, bias)
+    return _conv2d(*inputs, groups=groups, stride=stride, padding=padding, dilation=dilation)
+
+
+def _pool_windows(x: Variable, size: Any, stride: Any, padding: Any) -> _Windows:
+    windows = _windows(x, size, stride, padding)
+    if any(2 * max(b) > k for b, k in zip(windows.borders, pair("size", size), strict=True)):
+        raise ShapeError(f"Pooling pads by at most half its window, but padding is {padding}.")
+    return windows
+
+
+@composite(promote="to_float")
+def max_pool2d(xp: Any, x: Any, size: Any = 2, stride: Any = None, padding: Any = 0) -> Any:
+    """The largest element of each window; the first of a tie gets the gradient"""
+    taps = _pool_windows(x, size, stride, padding).read(x, -math.inf)
+    return functools.reduce(xp.maximum, taps).transpose(3, 0, 1, 2)
+
+
+@max_pool2d.gradient
+def _(dy: Any, y: Any, x: Any, size: Any, stride: Any, padding: Any) -> Any:
+    windows = _pool_windows(x, size, stride, padding)
+    dy, y = ops.ascontiguousarray(dy.transpose(1, 2, 3, 0)), y.transpose(1, 2, 3, 0)
+    dx, taken = ops.zeros_like(windows.padded(x, -math.inf)), None
+    for key, tap in zip(windows.taps, windows.read(x, -math.inf), strict=True):
+        hit = tap == y
+        dx = ops.slice_add(dx, ops.where(hit if taken is None else hit > taken, dy, 0), key)
+        taken = hit if taken is None else hit | taken
+    inner = (slice(a, a + n) for (a, _), n in zip(windows.borders, x.shape[2:], strict=True))
+    return exactly(dx, (ALL, *inner), (*x.shape[1:], x.shape[0])).transpose(3, 0, 1, 2)
+
+
+@composite(promote="to_float")
+def avg_pool2d(
+    xp: Any,
+    x: Any,
+    size: Any = 2,
+    stride: Any = None,
+    padding: Any = 0,
+    count_include_pad: bool = True,
+) -> Any:
+    """The mean of each window; as in PyTorch, padding counts as zeros unless told otherwise"""
+    windows = _pool_windows(x, size, stride, padding)
+    count: Any = len(windows.taps)
+    if not count_include_pad:
+        ones = xp.ones((1, 1, *x.shape[2:]), x.dtype)
+        count = xp.add_n(*_pool_windows(ones, size, stride, padding).read(ones))
+    return (xp.add_n(*windows.read(x)) / count).transpose(3, 0, 1, 2)

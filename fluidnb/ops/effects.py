@@ -1,0 +1,25 @@
+"""Ops that depend on the run or outlast it. The executor carries them out itself."""
+
+from typing import Any
+
+from fluidnb.ops.shapes import same
+from fluidnb.program import Type
+from fluidnb.program.types import BOOL
+from fluidnb.registry import OpDef, primitive
+from fluidnb.registry.table import register
+
+
+@primitive(lambda: Type((), BOOL))
+def is_training(xp: Any) -> Any:
+    """Whether this run is in training mode. Lowering puts the answer in place of this kernel."""
+    return xp.asarray(False)
+
+
+@primitive(same, promote="none", differentiable=False)
+def track(xp: Any, average: Any, sample: Any, *, momentum: float) -> Any:
+    """A running average's next value; a run that fetches an update in training stores it"""
+    return momentum * average + (1 - momentum) * sample.astype(average.dtype)
+
+
+# update(loss, *variables, *their next values): fetching it stores them, and returns the loss.
+update = register(OpDef("update", differentiable=False))

@@ -1,0 +1,291 @@
+"""NumPy's indexing: slices are views, and integer arrays gather."""
+
+import math
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from fluidnb import ops
+from fluidnb.ops.shapes import axis_of, broadcast, replaced, require_integers, same, variables
+from fluidnb.program import Dim, Shape, ShapeError, Size, Type, Variable, atomic
+from fluidnb.program.dims import as_size, show_shape, smaller, terms_of, when_large
+from fluidnb.program.types import INT64
+from fluidnb.registry import composite, primitive
+
+Key: TypeAlias = tuple[Any, ...]
+
+ARRAY = "array"  # in a key: the place of the op's next index input
+ALL = slice(None)
+
+
+def clamp(bound: Size, size: Size) -> Size:
+    """Where a slice bound falls on an axis, from 0 to its size."""
+    if all(n < 0 for n in terms_of(bound).values()):
+        return size - smaller(size, -bound)
+    return smaller(size, bound)
+
+
+def _slice_length(item: slice, size: Size) -> Size:
+    start, stop, step = item.start, item.stop, item.step or 1
+    if isinstance(size, int) and not isinstance(start, Dim) and not isinstance(stop, Dim):
+        return len(range(*item.indices(size)))
+    if step < 0:  # the same elements, counted from the other end
+        start, stop = (None if bound is None else -1 - bound for bound in (start, stop))
+    span = (size if stop is None else clamp(stop, size)) - clamp(start or 0, size)
+    if start and stop is not None:
+        span = span - smaller(span, 0)
+    length: Size = (span + abs(step) - 1) // abs(step)
+    return length
+
+
+def _spread(key: Key, rank: int) -> list[Any]:
+    """A key with its ellipsis, or its end, filled out with whole axes."""
+    used = sum(item is not None and item is not ... for item in key)
+    if used > rank:
+        raise ShapeError(f"{used} indices are too many for an array with {rank} axes.")
+    at = next((i for i, item in enumerate(key) if item is ...), len(key))
+    return [*key[:at], *[ALL] * (rank - used), *key[at + 1 :]]
+
+
+def _indexed(x: Variable, *arrays: Variable, key: Key) -> Shape:
+    sizes = iter(enumerate(x.shape))
+    shape: list[Size] = []
+    first = None  # where the axes of the index arrays go
+    for item in _spread(key, x.ndim):
+        axis, size = (0, 1) if item is None else next(sizes)
+        if item is None or isinstance(item, slice):
+            shape.append(1 if item is None else _slice_length(item, size))
+            continue
+        first = len(shape) if first is None else first
+        if isinstance(item, int) and isinstance(size, int) and not -size <= item < size:
+            raise _out_of_range(item, axis, size)
+    if not arrays:
+        return tuple(shape)
+    places = [i for i, item in enumerate(key) if isinstance(item, int | str)]
+    at = first or 0 if places[-1] - places[0] < len(places) else 0
+    return (*shape[:at], *broadcast(*[array.shape for array in arrays]), *shape[at:])
+
+
+def _out_of_range(index: int, axis: int, size: int) -> ShapeError:
+    return ShapeError(
+        f"Index {index} is out of range for axis {axis}, which has size {size}.",
+        f"Use an index from {-size} to {size - 1}.",
+    )
+
+
+@primitive(lambda x, key, shape: _indexed(x, key=key) if shape is None else shape, view=True)
+def _slice(xp: Any, x: Any, *, key: Key, shape: Shape | None = None) -> Any:
+    """x[key], for slices, whole numbers and new axes"""
+    return x[key]
+
+
+@_slice.gradient
+def _(dy: Any, y: Any, x: Any, key: Key) -> Any:
+    return slice_add(ops.zeros_like(x), dy, key)
+
+
+def exactly(x: Variable, key: Key, shape: Shape) -> Variable:
+    """x[key], where the caller knows the result's shape because the bounds are in range."""
+    result: Variable = _slice(x, key, shape)
+    return result
+
+
+@primitive(same)
+def slice_add(xp: Any, base: Any, values: Any, *, key: Key, out: Any = None) -> Any:
+    """base, with values added at base[key]"""
+    result = xp.array(base, order="C") if out is None else out
+    result[key] += values
+    return result
+
+
+@slice_add.gradient
+def _(dy: Any, y: Any, base: Any, values: Any, key: Key) -> Any:
+    return dy, exactly(dy, key, values.shape)
+
+
+def _require_within(indices: Any, low: int, size: int, what: str = "index") -> None:
+    if indices.size and (indices.min() < low or indices.max() >= size):
+        wrong = indices[(indices < low) | (indices >= size)].ravel()[0]
+        raise IndexError(f"{what} {wrong} is out of range; it must be from {low} to {size - 1}")
+
+
+@primitive(same, view=True)
+def check_range(xp: Any, labels: Any, *, size: int, what: str = "label") -> Any:
+    """The labels, after a check that they are from 0 to size - 1; a negative one must not wrap"""
+    _require_within(labels, 0, size, what)
+    return labels
+
+
+def _require_indices(key: Key, arrays: Sequence[Any], shape: tuple[int, ...]) -> None:
+    axes = [item for item in _spread(key, len(shape)) if item is not None]
+    sizes = [size for item, size in zip(axes, shape, strict=True) if type(item) is str]
+    for array, size in zip(arrays, sizes, strict=True):
+        _require_within(array, -size, size)
+
+
+def _filled(key: Key, arrays: Sequence[Any]) -> Key:
+    remaining = iter(arrays)
+    return tuple([next(remaining) if type(item) is str else item for item in key])
+
+
+@primitive(_indexed)
+def gather(xp: Any, x: Any, *indices: Any, key: Key) -> Any:
+    """x[key], where the key holds integer arrays"""
+    if xp is not np:  # CuPy wraps an index that is out of range, where NumPy raises
+        _require_indices(key, indices, x.shape)
+    if len(key) == 1:
+        return x.take(indices[0], 0)
+    return x[_filled(key, [xp.asarray(array) for array in indices])]
+
+
+@gather.gradient
+def _(dy: Any, y: Any, x: Any, *indices: Any, key: Key) -> Any:
+    return scatter_add(ops.zeros_like(x), dy, *indices, key=key), *[None] * len(indices)
+
+
+@primitive(same)
+def scatter_add(xp: Any, base: Any, values: Any, *indices: Any, key: Key, out: Any = None) -> Any:
+    """base, with values added at base[key]; a repeated index adds each of its values"""
+    result = xp.array(base, order="C") if out is None else out
+    filled = _filled(key, indices)
+    if xp is np and not any(array.ndim for array in indices):  # one place, so no repeats
+        result[filled] += values
+        return result
+    _require_indices(key, indices, base.shape)
+    if not result.flags.c_contiguous or not values.size:
+        xp.add.at(result, filled, values)
+        return result
+    # `add.at` is some twenty times faster on one axis, so index the flat array.
+    if len(key) == len(indices):
+        rows = xp.ravel_multi_index(filled, base.shape[: len(key)], mode="wrap")
+        width = math.prod(base.shape[len(key) :])
+        places = rows if width == 1 else (rows * width)[..., None] + xp.arange(width)
+    else:
+        places = xp.arange(base.size).reshape(base.shape)[filled]
+    xp.add.at(result.reshape(-1), places.reshape(-1), values.reshape(-1))
+    return result
+
+
+@scatter_add.gradient
+def _(dy: Any, y: Any, base: Any, values: Any, *indices: Any, key: Key) -> Any:
+    return dy, gather(dy, *indices, key=key), *[None] * len(indices)
+
+
+@primitive(lambda mask: Type((None, mask.ndim), INT64))  # type: ignore[arg-type]
+def argwhere(xp: Any, x: Any) -> Any:
+    """The indices of the elements that are not zero, one row each"""
+    return xp.argwhere(x)
+
+
+@atomic
+def index(x: Any, key: Any) -> Variable:
+    """x[key], with NumPy's rules."""
+    items = list(key) if isinstance(key, tuple) else [key]
+    if sum(item is ... for item in items) > 1:
+        raise ShapeError("An index can hold only one `...`.", offenders=[x])
+    x, *_ = variables("Indexing", x, *[item for item in items if isinstance(item, Variable)])
+    with x.program:
+        items = [_checked(item) for item in items]
+        parts: list[Any] = []
+        for i, item in enumerate(items):
+            axis = _axes_used(parts)
+            if any(part is ... for part in parts):
+                axis = x.ndim - _axes_used(items[i:])
+            parts += _index_arrays(x, axis, item) if isinstance(item, Variable) else [item]
+    arrays = [part for part in parts if isinstance(part, Variable)]
+    key = tuple(ARRAY if isinstance(part, Variable) else part for part in parts)
+    result: Variable = gather(x, *arrays, key=key) if arrays else _slice(x, key)
+    return result
+
+
+def _axes_used(items: Sequence[Any]) -> int:
+    return sum(
+        item.ndim if isinstance(item, Variable) and item.dtype.kind == "b" else 1
+        for item in items
+        if item is not None and item is not ...
+    )
+
+
+def _checked(item: Any) -> Any:
+    if item is None or item is ... or isinstance(item, Variable | Dim):
+        return item
+    if isinstance(item, Integral) and not isinstance(item, bool):
+        return int(item)
+    if not isinstance(item, slice):
+        return variables("Indexing", item if np.size(item) else np.asarray(item, INT64))[0]
+    bounds = (item.start, item.stop, item.step)
+    if not all(b is None or isinstance(b, Dim | Integral) for b in bounds):
+        raise ShapeError(
+            f"A slice's bounds are whole numbers or named sizes, but got {bounds}.",
+            "For a window that moves, index with `start + fl.arange(width)`.",
+        )
+    if item.step == 0 or isinstance(item.step, Dim):
+        raise ShapeError(f"A slice's step is a whole number other than 0, but got {item.step}.")
+    return slice(*(b if b is None else as_size(b) for b in bounds))
+
+
+def _index_arrays(x: Variable, axis: int, item: Variable) -> list[Variable]:
+    """An index as integer arrays, one for each axis that it covers."""
+    sizes = x.shape[axis : axis + _axes_used([item])]
+    if item.dtype.kind != "b":
+        require_integers(item, "Indices")
+        if item.kind == "constant" and sizes and isinstance(size := sizes[0], int):
+            for wrong in item.stored[(item.stored < -size) | (item.stored >= size)][:1]:
+                raise _out_of_range(wrong, axis, size)
+        return [item]
+    if not sizes or tuple(map(when_large, item.shape)) != tuple(map(when_large, sizes)):
+        raise ShapeError(
+            f"A boolean index must match the axes that it covers, {show_shape(sizes)}, "
+            f"but has shape {show_shape(item.shape)}.",
+            offenders=[x, item],
+        )
+    places = ops.constant(np.argwhere(item.stored)) if item.kind == "constant" else _places(item)
+    return [places[:, i] for i in range(item.ndim)]
+
+
+def _places(mask: Variable) -> Variable:
+    """One `argwhere` for each mask, so that `a[mask]` and `b[mask]` share their size."""
+    visible = mask.program.current_block.lineage()
+    for op in (op for block in visible for op in reversed(block.ops)):
+        if op.definition is argwhere and op.inputs[0] is mask:
+            return op.outputs[0]
+    result: Variable = argwhere(mask)
+    return result
+
+
+@atomic
+def take(x: Any, indices: Any, axis: int | None = None) -> Variable:
+    """The elements at these indices along an axis, or in the flattened array."""
+    x, indices = variables("take", x, indices)
+    if axis is None:
+        return index(x.ravel(), indices)
+    return index(x, (*[ALL] * axis_of(axis, x.ndim), indices))
+
+
+@composite()
+def take_along_axis(xp: Any, x: Any, indices: Any, axis: int = -1) -> Any:
+    """One element of x for each index, which says where along the axis"""
+    axis = axis_of(axis, x.ndim)
+    if indices.ndim != x.ndim:
+        raise ShapeError(
+            f"take_along_axis needs indices with {x.ndim} axes, but they have {indices.ndim}.",
+            "Add the axis with `[..., None]`.",
+        )
+    require_integers(indices, "Indices")
+    grid = [
+        xp.arange(size).reshape(replaced((1,) * x.ndim, i, size)) for i, size in enumerate(x.shape)
+    ]
+    return x[(*grid[:axis], indices, *grid[axis + 1 :])]
+
+
+@composite()
+def embedding(xp: Any, table: Any, ids: Any) -> Any:
+    """The table's row for each id. Unlike in `table[ids]`, a negative id is an error."""
+    if table.ndim != 2 or ids.dtype.kind not in "iu":
+        raise ShapeError(
+            "embedding takes a table of shape (rows, width), and then integer ids.",
+            'Pass the table first, and declare the ids with dtype="int64".',
+        )
+    return table[check_range(ids, table.shape[0], "index")]

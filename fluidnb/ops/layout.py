@@ -1,0 +1,383 @@
+"""Ops that rearrange elements without arithmetic."""
+
+import itertools
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from fluidnb import ops
+from fluidnb.ops.indexing import clamp, exactly
+from fluidnb.ops.shapes import (
+    axes_of,
+    axis_of,
+    broadcast,
+    padded,
+    product,
+    replaced,
+    require_choice,
+    require_count,
+    require_number,
+    same,
+    variables,
+)
+from fluidnb.program import Shape, ShapeError, Size, Variable, atomic
+from fluidnb.program.dims import as_shape, as_size, show_shape, terms_of, when_large
+from fluidnb.registry import composite, primitive
+
+
+def _reshaped(x: Variable, shape: Shape) -> Shape:
+    have, want = terms_of(x.size), terms_of(product(shape))
+    if have.keys() == want.keys() and have != want:
+        raise ShapeError(
+            f"reshape keeps the number of elements, but {show_shape(x.shape)} has {x.size} "
+            f"and {show_shape(shape)} has {product(shape)}.",
+            "Change the new shape; one size in it may be -1.",
+        )
+    return shape
+
+
+@primitive(_reshaped, view=True)
+def _reshape(xp: Any, x: Any, *, shape: Shape) -> Any:
+    """The same elements in another shape"""
+    return x.reshape(shape)
+
+
+@_reshape.gradient
+def _(dy: Any, y: Any, x: Any) -> Any:
+    return _reshape(dy, x.shape)
+
+
+@atomic
+def reshape(x: Any, shape: Any) -> Variable:
+    """The same elements in another shape. One size may be -1."""
+    (x,) = variables("reshape", x)
+    sizes = as_shape(shape, allow_inferred=True)
+    if -1 in sizes:
+        rest = product(size for size in sizes if size != -1)
+        if sizes.count(-1) > 1 or rest == 0:
+            raise ShapeError(f"The -1 in {show_shape(sizes)} could stand for several sizes.")
+        sizes = replaced(sizes, sizes.index(-1), x.size // rest)
+    result: Variable = _reshape(x, sizes)
+    return result
+
+
+@primitive(lambda x, shape: shape, view=True)
+def expect_shape(xp: Any, x: Any, *, shape: Shape) -> Any:
+    """x, after a check that it has this shape at run time"""
+    if x.shape != shape:
+        raise ValueError(
+            f"a slice has shape {x.shape}, but its use needs {shape}; feed a longer axis"
+        )
+    return x
+
+
+@expect_shape.gradient
+def _(dy: Any, y: Any, x: Any) -> Any:
+    return expect_shape(dy, x.shape)
+
+
+@composite()
+def ravel(xp: Any, x: Any) -> Any:
+    """All elements along one axis"""
+    return _reshape(x, (x.size,))
+
+
+@composite()
+def squeeze(xp: Any, x: Any, axis: Any = None) -> Any:
+    """x without the given axes of size 1, or without all that are declared as 1"""
+    axes = [i for i in axes_of(axis, x.ndim) if axis is not None or x.shape[i] == 1]
+    for i in axes:
+        if when_large(x.shape[i]) != 1:
+            raise ShapeError(f"squeeze removes axes of size 1, but axis {i} has {x.shape[i]}.")
+    return _reshape(x, tuple(size for i, size in enumerate(x.shape) if i not in axes))
+
+
+@composite()
+def expand_dims(xp: Any, x: Any, *, axis: Any) -> Any:
+    """x with new axes of size 1 at the given places"""
+    new = axis if isinstance(axis, tuple) else (axis,)
+    rank = x.ndim + len(new)
+    axes, sizes = axes_of(new, rank), iter(x.shape)
+    return _reshape(x, tuple(1 if i in axes else next(sizes) for i in range(rank)))
+
+
+def _transposed(x: Variable, axes: Any) -> Shape:
+    order = axes_of(axes, x.ndim)
+    if len(order) != x.ndim:
+        raise ShapeError(f"transpose needs an order for all {x.ndim} axes, but got {axes}.")
+    return x.shape[::-1] if axes is None else tuple(x.shape[i] for i in order)
+
+
+@primitive(_transposed, view=True)
+def transpose(xp: Any, x: Any, axes: Any = None) -> Any:
+    """x with its axes in the given order, or reversed"""
+    return x.T if axes is None else x.transpose(axes)
+
+
+@transpose.gradient
+def _(dy: Any, y: Any, x: Any, axes: Any) -> Any:
+    return dy.T if axes is None else transpose(dy, np.argsort(axes_of(axes, x.ndim)).tolist())
+
+
+@atomic
+def swapaxes(x: Any, axis1: int, axis2: int) -> Variable:
+    """x with two axes exchanged."""
+    (x,) = variables("swapaxes", x)
+    a, b = axis_of(axis1, x.ndim), axis_of(axis2, x.ndim)
+    return x.transpose([{a: b, b: a}.get(i, i) for i in range(x.ndim)])  # type: ignore[no-any-return]
+
+
+@atomic
+def moveaxis(x: Any, source: int, destination: int) -> Variable:
+    """x with one axis moved to another place."""
+    (x,) = variables("moveaxis", x)
+    order = list(range(x.ndim))
+    order.insert(axis_of(destination, x.ndim), order.pop(axis_of(source, x.ndim)))
+    return x.transpose(order)  # type: ignore[no-any-return]
+
+
+@primitive(same, view=True)
+def ascontiguousarray(xp: Any, x: Any) -> Any:
+    """x, laid out row by row in memory"""
+    return xp.asarray(x, order="C")
+
+
+@ascontiguousarray.gradient
+def _(dy: Any, y: Any, x: Any) -> Any:
+    return dy
+
+
+def _broadcast_shape(x: Variable, shape: Shape) -> Shape:
+    if broadcast(x.shape, shape) != shape:
+        raise ShapeError(f"{show_shape(x.shape)} does not broadcast to {show_shape(shape)}.")
+    return shape
+
+
+@primitive(_broadcast_shape, view=True)
+def _broadcast_to(xp: Any, x: Any, *, shape: Shape) -> Any:
+    """x, repeated along its missing axes and those of size 1"""
+    return xp.broadcast_to(x, shape)
+
+
+@_broadcast_to.gradient
+def _(dy: Any, y: Any, x: Any) -> Any:
+    return unbroadcast(dy, x.shape)
+
+
+def broadcast_to(x: Any, shape: Any) -> Variable:
+    """x, repeated along its missing axes and those of size 1."""
+    result: Variable = _broadcast_to(x, as_shape(shape))
+    return result
+
+
+def broadcast_axes(small: Shape, large: Shape) -> list[int]:
+    """The axes of `large` along which `small` is repeated."""
+    return [i for i, size in enumerate(padded(small, len(large))) if size != large[i]]
+
+
+@composite()
+def unbroadcast(xp: Any, x: Any, *, shape: Shape) -> Any:
+    """The sum over the axes that broadcasting from this shape added"""
+    axes = broadcast_axes(shape, x.shape)
+    return _reshape(xp.sum(x, axes) if axes else x, shape)
+
+
+@unbroadcast.gradient
+def _(dy: Any, y: Any, x: Any) -> Any:
+    return broadcast_to(dy, x.shape)
+
+
+def _joined(*parts: Variable, axis: int) -> Shape:
+    first = parts[0]
+    axis = axis_of(axis, first.ndim)
+    for part in parts:
+        if part.ndim != first.ndim or replaced(part.shape, axis) != replaced(first.shape, axis):
+            raise ShapeError(
+                f"concatenate needs equal sizes off axis {axis}, but got "
+                f"{show_shape(first.shape)} and {show_shape(part.shape)}.",
+                "Join along the axis that differs, or reshape the parts.",
+            )
+    return replaced(first.shape, axis, sum(part.shape[axis] for part in parts))
+
+
+@primitive(_joined, promote="all")
+def _concatenate(xp: Any, *parts: Any, axis: int) -> Any:
+    """The parts, joined along an axis"""
+    return xp.concatenate(parts, axis)
+
+
+@_concatenate.gradient
+def _(dy: Any, y: Any, *parts: Any, axis: int) -> Any:
+    return _pieces(dy, [part.shape[axis] for part in parts], axis)
+
+
+def _pieces(x: Variable, sizes: Sequence[Size], axis: int) -> list[Variable]:
+    axis = axis_of(axis, x.ndim)
+    ends = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    return [
+        exactly(x, (*[slice(None)] * axis, slice(*end)), replaced(x.shape, axis, size))
+        for end, size in zip(ends, sizes, strict=True)
+    ]
+
+
+def _parts(name: str, arrays: Any) -> list[Any]:
+    parts = [] if isinstance(arrays, Variable) else list(arrays)
+    if not parts:
+        raise ShapeError(f"{name} takes a list of one or more arrays.", f"Write `{name}([a, b])`.")
+    return parts
+
+
+@atomic
+def concatenate(arrays: Sequence[Any], axis: int | None = 0) -> Variable:
+    """Arrays joined along an existing axis."""
+    parts = _parts("concatenate", arrays)
+    if axis is None:
+        parts = [ravel(part) for part in variables("concatenate", *parts)]
+    result: Variable = _concatenate(*parts, axis=0 if axis is None else axis)
+    return result
+
+
+@composite(promote="all")
+def _stack(xp: Any, *parts: Any, axis: int) -> Any:
+    """The parts, joined along a new axis"""
+    for part in parts:
+        if part.shape != parts[0].shape:
+            raise ShapeError(
+                f"stack needs equal shapes, but got {show_shape(parts[0].shape)} "
+                f"and {show_shape(part.shape)}.",
+                "To join along an existing axis, use fl.concatenate.",
+            )
+    place = axis_of(axis, parts[0].ndim + 1)
+    return _concatenate(*[part[(*[slice(None)] * place, None)] for part in parts], axis=place)
+
+
+@_stack.gradient
+def _(dy: Any, y: Any, *parts: Any, axis: int) -> Any:
+    return [dy[(*[slice(None)] * axis_of(axis, dy.ndim), i)] for i in range(len(parts))]
+
+
+def stack(arrays: Sequence[Any], axis: int = 0) -> Variable:
+    """Arrays of one shape, joined along a new axis."""
+    result: Variable = _stack(*_parts("stack", arrays), axis=axis)
+    return result
+
+
+@composite(multiple=True)
+def _split(xp: Any, x: Any, *, sizes: Shape, axis: int) -> Any:
+    """Consecutive pieces along an axis"""
+    total: Size = sum(sizes)
+    return _pieces(_reshape(x, replaced(x.shape, axis, total)), sizes, axis)
+
+
+@_split.gradient
+def _(dy: Any, y: Any, x: Any, axis: int) -> Any:
+    return _reshape(concatenate(dy, axis), x.shape)
+
+
+@atomic
+def split(x: Any, indices_or_sections: Any, axis: int = 0) -> list[Variable]:
+    """x in a number of equal pieces along an axis, or cut at the given rising indices."""
+    (x,) = variables("split", x)
+    axis = axis_of(axis, x.ndim)
+    size = x.shape[axis]
+    if isinstance(indices_or_sections, Integral):
+        count = require_count("sections", indices_or_sections)
+        if isinstance(size, int) and size % count:
+            raise ShapeError(
+                f"split cannot cut axis {axis}, of size {size}, into {count} equal pieces.",
+                "Check the axis (the default is 0), or pass the indices to cut at.",
+                offenders=[x],
+            )
+        return list(_split(x, [size // count] * count, axis))
+    cuts = [as_size(cut) for cut in np.array(indices_or_sections, object, ndmin=1)]
+    ends = [0, *(clamp(cut, size) for cut in cuts), size]
+    sizes = [stop - start for start, stop in itertools.pairwise(ends)]
+    if any(isinstance(piece, int) and piece < 0 for piece in map(when_large, sizes)):
+        raise ShapeError(f"split's indices must rise, but got {cuts}.", offenders=[x])
+    return list(_split(x, sizes, axis))
+
+
+def _padded(x: Variable, widths: Any, value: float) -> Shape:
+    return tuple(size + a + b for size, (a, b) in zip(x.shape, widths, strict=True))
+
+
+@primitive(_padded)
+def _pad(xp: Any, x: Any, *, widths: Any, value: float) -> Any:
+    """x inside a border of one value"""
+    pairs = [*zip(x.shape, widths, strict=True)]
+    result = xp.full([size + a + b for size, (a, b) in pairs], value, x.dtype)
+    result[tuple(slice(a, a + size) for size, (a, _) in pairs)] = x
+    return result
+
+
+@_pad.gradient
+def _(dy: Any, y: Any, x: Any, widths: Any) -> Any:
+    key = tuple(slice(a, a + size) for size, (a, _) in zip(x.shape, widths, strict=True))
+    return exactly(dy, key, x.shape)
+
+
+@atomic
+def pad(x: Any, pad_width: Any, mode: str = "constant", constant_values: float = 0) -> Any:
+    """x with a border, as in NumPy. The modes are constant, edge, reflect, symmetric and wrap."""
+    (x,) = variables("pad", x)
+    require_choice("mode", mode, "constant", "edge", "reflect", "symmetric", "wrap")
+    require_number("constant_values", constant_values)
+    try:
+        pairs = np.broadcast_to(np.array(pad_width, object), (x.ndim, 2))
+    except ValueError:
+        raise ShapeError(
+            f"pad takes a (before, after) pair for each of {x.ndim} axes, or one for all, "
+            f"but got {pad_width}.",
+            offenders=[x],
+        ) from None
+    widths = [[require_count("pad_width", width, 0) for width in pair] for pair in pairs]
+    if mode == "constant":
+        return _pad(x, widths, constant_values)
+    with x.program:
+        for axis, (size, (before, after)) in enumerate(zip(x.shape, widths, strict=True)):
+            if before or after:
+                x = ops.take(
+                    x, _border(ops.arange(size + before + after) - before, size, mode), axis
+                )
+    return x
+
+
+def _border(places: Variable, size: Size, mode: str) -> Any:
+    """The element that stands at each place, inside an axis or beyond its ends."""
+    if mode == "edge":
+        return ops.clip(places, 0, size - 1)
+    if mode == "wrap":
+        return places % size
+    period = 2 * size - (2 if mode == "reflect" else 0)
+    places = places % ops.maximum(period, 1)
+    return ops.where(places < size, places, period - (mode == "symmetric") * 1 - places)
+
+
+@composite()
+def flip(xp: Any, x: Any, axis: Any = None) -> Any:
+    """x with its elements reversed along the given axes, or along all"""
+    axes = axes_of(axis, x.ndim)
+    return x[tuple(slice(None, None, -1 if i in axes else None) for i in range(x.ndim))]
+
+
+@flip.gradient
+def _(dy: Any, y: Any, x: Any, axis: Any) -> Any:
+    return flip(dy, axis)
+
+
+@composite()
+def tril(xp: Any, x: Any, k: int = 0) -> Any:
+    """x with zeros above its k-th diagonal"""
+    return xp.where(_diagonals(x) <= as_size(k), x, xp.zeros((), x.dtype))
+
+
+@composite()
+def triu(xp: Any, x: Any, k: int = 0) -> Any:
+    """x with zeros below its k-th diagonal"""
+    return xp.where(_diagonals(x) >= as_size(k), x, xp.zeros((), x.dtype))
+
+
+def _diagonals(x: Variable) -> Variable:
+    return ops.arange(x.shape[-1]) - ops.arange(x.shape[axis_of(-2, x.ndim)])[:, None]

@@ -1,0 +1,188 @@
+"""Softmax, and layer and batch normalisation."""
+
+import math
+from typing import Any
+
+from fluidnb import ops
+from fluidnb.ops.reductions import finite_peak
+from fluidnb.ops.shapes import (
+    axes_of,
+    axis_of,
+    broadcast,
+    product,
+    replaced,
+    require_number,
+    require_shape,
+    variables,
+)
+from fluidnb.program import ShapeError, Variable, atomic
+from fluidnb.program.dims import show_shape
+from fluidnb.registry import composite
+
+
+@composite(promote="to_float")
+def softmax(xp: Any, x: Any, axis: Any = -1) -> Any:
+    """Weights that sum to 1 along an axis, in proportion to e ** x"""
+    weights = xp.exp(x - finite_peak(x, axis))
+    return weights / xp.sum(weights, axis, keepdims=True)
+
+
+@softmax.gradient
+def _softmax_gradient(dy: Any, y: Any, x: Any, axis: Any) -> Any:
+    return y * (dy - ops.sum(dy * y, axis, keepdims=True))
+
+
+@composite(promote="to_float")
+def log_softmax(xp: Any, x: Any, axis: Any = -1) -> Any:
+    """log(softmax(x)), finite where a probability would underflow"""
+    shifted = x - finite_peak(x, axis)
+    return shifted - xp.log(xp.sum(xp.exp(shifted), axis, keepdims=True))
+
+
+@log_softmax.gradient
+def _(dy: Any, y: Any, x: Any, axis: Any) -> Any:
+    return dy - ops.exp(y) * ops.sum(dy, axis, keepdims=True)
+
+
+@composite()
+def masked_softmax(xp: Any, x: Any, mask: Any, axis: Any = -1) -> Any:
+    """Softmax over the places where the mask is true; a row with no such place gives zeros"""
+    if mask.dtype.kind != "b" or broadcast(x.shape, mask.shape) != x.shape:
+        raise ShapeError(
+            f"The mask must be booleans that broadcast to {show_shape(x.shape)}, "
+            f"but is {mask.type}.",
+            "True marks a place to attend to; make it with a comparison, such as `ids != 0`.",
+        )
+    x = xp.where(mask, x, -math.inf)
+    weights = xp.exp(x - finite_peak(x, axis))
+    total = xp.sum(weights, axis, keepdims=True)
+    return weights / xp.where(total == 0, 1, total)
+
+
+@masked_softmax.gradient
+def _(dy: Any, y: Any, x: Any, mask: Any, axis: Any) -> Any:
+    return _softmax_gradient(ops.where(mask, dy, 0), y, x, axis), None
+
+
+@atomic
+def attention(
+    query: Any, key: Any, value: Any, mask: Any = None, *, causal: bool = False, scale: Any = None
+) -> Any:
+    """Scaled dot-product attention over (..., time, width) arrays.
+
+    `mask` is true where a query may attend to a key, and `causal` also hides later keys.
+    A query that may attend to nothing gives zeros.
+    """
+    query, key, value = variables("attention", query, key, value)
+    if min(query.ndim, key.ndim, value.ndim) < 2:
+        raise ShapeError(
+            "attention takes arrays of shape (..., time, width).", offenders=[query, key, value]
+        )
+    with query.program:
+        scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.mT
+        if causal:
+            earlier = ops.arange(key.shape[-2]) <= ops.arange(query.shape[-2])[:, None]
+            mask = earlier if mask is None else earlier & mask
+        weights = softmax(scores) if mask is None else masked_softmax(scores, mask)
+        return weights.named("attention_weights") @ value
+
+
+def _moments(x: Variable, axis: Any) -> tuple[Any, Any, Any]:
+    mean = ops.mean(x, axis, keepdims=True)
+    centered = x - mean
+    return mean, centered, ops.mean(centered * centered, axis, keepdims=True)
+
+
+@composite(promote="to_float")
+def standardize(xp: Any, x: Any, axis: Any = -1, epsilon: float = 1e-5) -> Any:
+    """x, shifted and scaled to mean 0 and variance 1 over the given axes"""
+    require_number("epsilon", epsilon, 0)
+    _, centered, variance = _moments(x, axis)
+    return centered * xp.rsqrt(variance + epsilon)
+
+
+@standardize.gradient
+def _standardize_gradient(dy: Any, y: Any, x: Any, axis: Any, epsilon: float) -> Any:
+    drift = ops.mean(dy, axis, keepdims=True) + y * ops.mean(dy * y, axis, keepdims=True)
+    return (dy - drift) * ops.rsqrt(_moments(x, axis)[2] + epsilon)
+
+
+@composite(promote="to_float")
+def _layer_norm(xp: Any, x: Any, scale: Any, bias: Any, *, axis: Any, epsilon: float) -> Any:
+    """x, standardised over the given axes, then scaled and shifted"""
+    if broadcast(x.shape, scale.shape, bias.shape) != x.shape:
+        raise ShapeError("layer_norm's scale and bias must broadcast to the shape of x.")
+    return standardize(x, axis, epsilon) * scale + bias
+
+
+@atomic
+def layer_norm(
+    x: Any, scale: Any = None, bias: Any = None, axis: Any = -1, epsilon: float = 1e-5
+) -> Variable:
+    """x, standardised over the given axes of each example, then scaled and shifted."""
+    scale, bias = 1 if scale is None else scale, 0 if bias is None else bias
+    result: Variable = _layer_norm(x, scale, bias, axis, epsilon)
+    return result
+
+
+@composite(promote="none")  # the running statistics must reach `track` as they are
+def batch_norm(
+    xp: Any,
+    x: Any,
+    scale: Any,
+    bias: Any,
+    mean: Any,
+    variance: Any,
+    axis: int = 1,
+    momentum: float = 0.9,
+    epsilon: float = 1e-5,
+) -> Any:
+    """Each channel, standardised by the batch in training and by running statistics otherwise.
+
+    If `mean` and `variance` are fl.state variables, each update moves them to
+    momentum * old + (1 - momentum) * the batch's mean or unbiased variance.
+    """
+    require_number("momentum", momentum, 0, 1)
+    others, shape = _channels(x, axis)
+    for name, v in {"scale": scale, "bias": bias, "mean": mean, "variance": variance}.items():
+        require_shape(v, f"batch_norm's {name}", (x.shape[axis],))
+    count = product(x.shape[i] for i in others)
+    batch_mean, _, batch_variance = _moments(x, others)
+    xp.track(mean, batch_mean.ravel(), momentum)
+    xp.track(variance, batch_variance.ravel() * count / xp.maximum(count - 1, 1), momentum)
+    return _normalized(x, mean, variance, axis, epsilon) * scale.reshape(shape) + bias.reshape(
+        shape
+    )
+
+
+@batch_norm.gradient
+def _(
+    dy: Any, y: Any, x: Any, scale: Any, bias: Any, mean: Any, variance: Any, **attrs: Any
+) -> Any:
+    axis, epsilon = attrs["axis"], attrs["epsilon"]
+    others, shape = _channels(x, axis)
+    normal = _normalized(x, mean, variance, axis, epsilon)
+    d_scale, d_bias = ops.sum(dy * normal, others), ops.sum(dy, others)
+    spread = ops.rsqrt(variance + epsilon)
+    dx = ops.where(
+        ops.is_training(),
+        _standardize_gradient(dy, normal, x, others, epsilon) * scale.reshape(shape),
+        dy * (scale * spread).reshape(shape),
+    )
+    d_mean = ops.where(ops.is_training(), 0, -d_bias * scale * spread)
+    d_variance = ops.where(ops.is_training(), 0, -0.5 * d_scale * scale * spread**2)
+    pairs = (dx, x), (d_scale, scale), (d_bias, bias), (d_mean, mean), (d_variance, variance)
+    return [gradient.astype(v.dtype) for gradient, v in pairs]
+
+
+def _channels(x: Variable, axis: int) -> tuple[tuple[int, ...], Any]:
+    """The axes to average over, and the shape in which a value per channel broadcasts."""
+    axis = axis_of(axis, x.ndim)
+    others = tuple(i for i in axes_of(None, x.ndim) if i != axis)
+    return others, replaced((1,) * x.ndim, axis, x.shape[axis])
+
+
+def _normalized(x: Variable, mean: Any, variance: Any, axis: int, epsilon: float) -> Any:
+    others, shape = _channels(x, axis)
+    by_history = (x - mean.reshape(shape)) * ops.rsqrt(variance + epsilon).reshape(shape)
+    return ops.where(ops.is_training(), standardize(x, others, epsilon), by_history)

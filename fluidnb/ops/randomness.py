@@ -1,0 +1,59 @@
+"""Random ops. Their numbers depend only on (seed, op, run, step), so they can be replayed."""
+
+import math
+from typing import Any
+
+from fluidnb.ops.shapes import require_number, variables
+from fluidnb.program import Shape, Type, Variable, atomic
+from fluidnb.program.types import FLOAT32
+from fluidnb.registry import composite, primitive
+
+
+def _key(*words: int) -> int:
+    """Mix whole numbers into 64 bits, with the constants of SplitMix64."""
+    key = 0
+    for word in words:
+        key = (key + word + 0x9E3779B97F4A7C15) % 2**64
+        key = (key ^ key >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+        key = (key ^ key >> 27) * 0x94D049BB133111EB % 2**64
+        key ^= key >> 31
+    return key
+
+
+@primitive(lambda shape, stream: Type(shape, FLOAT32))
+def uniform(xp: Any, *, shape: tuple[int, ...], stream: int, counter: tuple[int, ...]) -> Any:
+    """Numbers from 0 up to 1: a hash of each element's place, the same on every device"""
+    key = _key(stream, *counter)
+    bits = xp.arange(math.prod(shape), dtype="uint32")
+    bits += xp.uint32(key % 2**32)
+    for shift, factor, salt in ((16, 0x85EBCA6B, key >> 32), (13, 0xC2B2AE35, 0)):
+        bits ^= bits >> shift
+        bits *= xp.uint32(factor)
+        bits ^= xp.uint32(salt)
+    bits >>= 8
+    return (bits.view("int32").astype(FLOAT32) * xp.float32(2**-24)).reshape(shape)
+
+
+@composite(promote="to_float")
+def _dropout(xp: Any, x: Any, *, rate: float, stream: int) -> Any:
+    """In training, x with a random share of its elements zeroed and the rest scaled up"""
+    require_number("rate", rate, 0, 1)
+    shape: Shape = x.shape
+    kept = xp.where(uniform(shape, stream) >= rate, x, 0)
+    return xp.where(xp.is_training(), kept * (1 / (1 - rate) if rate < 1 else 0), x)
+
+
+@_dropout.gradient
+def _(dy: Any, y: Any, x: Any, rate: float, stream: int) -> Any:
+    return _dropout(dy, rate, stream)
+
+
+@atomic
+def dropout(x: Any, rate: float = 0.5) -> Variable:
+    """In training, zero each element with probability `rate` and scale the rest to keep the mean.
+
+    Every training run and every step of a loop draws a fresh mask. Otherwise x passes unchanged.
+    """
+    (x,) = variables("dropout", x)
+    result: Variable = _dropout(x, rate, x.program.count("random stream"))
+    return result

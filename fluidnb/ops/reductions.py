@@ -1,0 +1,334 @@
+"""Reductions and running totals over any axes."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from fluidnb import ops
+from fluidnb.ops.indexing import exactly
+from fluidnb.ops.shapes import (
+    axes_of,
+    axis_of,
+    product,
+    reduced,
+    require_count,
+    require_number,
+    same,
+    variables,
+)
+from fluidnb.program import DType, Shape, ShapeError, Size, Type, Variable, atomic
+from fluidnb.program.types import BOOL, INT64
+from fluidnb.registry import composite, primitive
+
+# NumPy reduces a large array slowly where its rows are shorter than this.
+_SHORT_ROW, _LARGE = 128, 2048
+
+
+def _total_dtype(x: Any) -> DType:
+    dtype: DType = x.dtype
+    return dtype if dtype.kind == "f" else INT64
+
+
+def _totalled(x: Variable, axis: Any, keepdims: bool) -> Type:
+    return Type(reduced(x.shape, axis, keepdims), _total_dtype(x))
+
+
+def _chosen(x: Variable, axis: Any, keepdims: bool) -> Shape:
+    if _count(x, axis) == 0:
+        raise ShapeError("An empty axis has no largest or smallest element.")
+    return reduced(x.shape, axis, keepdims)
+
+
+def _count(x: Variable, axis: Any) -> Size:
+    return product(x.shape[i] for i in axes_of(axis, x.ndim))
+
+
+def _restored(y: Variable, x: Variable, axis: Any) -> Variable:
+    """A reduction's result with its axes back in place, as 1, to broadcast against x."""
+    shape = reduced(x.shape, axis, keepdims=True)
+    return y if y.shape == shape or not y.shape else y.reshape(shape)
+
+
+@primitive(_totalled)
+def reduce_sum(xp: Any, x: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    """The sum over the given axes, or over all"""
+    if x.size >= _LARGE and xp is np and x.dtype.char in "fd" and x.flags.c_contiguous:
+        axes = sorted(axes_of(axis, x.ndim))
+        count, shape = math.prod(x.shape[i] for i in axes), reduced(x.shape, axis, keepdims)
+        if shape and axes == [*range(len(axes))] and x.size > count:
+            return (np.ones(count, x.dtype) @ x.reshape(count, -1)).reshape(shape)
+        if axes == [*range(x.ndim - len(axes), x.ndim)] and count < _SHORT_ROW:
+            return (x.reshape(-1, count) @ np.ones(count, x.dtype)).reshape(shape)
+    return x.sum(axis, _total_dtype(x), keepdims=keepdims)
+
+
+@reduce_sum.gradient
+def _(dy: Any, y: Any, x: Any, axis: Any) -> Any:
+    return ops.broadcast_to(_restored(dy, x, axis), x.shape)
+
+
+@composite(promote="to_float")
+def mean(xp: Any, x: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    """The mean over the given axes, or over all"""
+    if x.dtype == np.float16:  # the sum alone could overflow
+        return mean(x.astype("float32"), axis, keepdims).astype(x.dtype)
+    return xp.sum(x, axis, keepdims) / _count(x, axis)
+
+
+@mean.gradient
+def _(dy: Any, y: Any, x: Any, axis: Any) -> Any:
+    return ops.broadcast_to(_restored(dy / _count(x, axis), x, axis), x.shape)
+
+
+def _columns_first(xp: Any, x: Any) -> Any:
+    """x, laid out so that NumPy's inner loop does not run along a short last axis."""
+    is_slow = x.size >= _LARGE and xp is np and x.shape[-1] < _SHORT_ROW and x.flags.c_contiguous
+    return np.moveaxis(np.moveaxis(x, -1, 0).copy(), 0, -1) if is_slow else x
+
+
+@primitive(_chosen)
+def max(xp: Any, x: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    """The largest element. Along one axis the first tie gets the gradient; otherwise they share."""
+    return (_columns_first(xp, x) if axis in (-1, x.ndim - 1) else x).max(axis, keepdims=keepdims)
+
+
+@primitive(_chosen)
+def min(xp: Any, x: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    """The smallest element. Ties are treated as in `max`."""
+    return (_columns_first(xp, x) if axis in (-1, x.ndim - 1) else x).min(axis, keepdims=keepdims)
+
+
+@max.gradient
+def _(dy: Any, y: Any, x: Any, axis: Any) -> Any:
+    return _to_extremes(dy, y, x, axis, argmax)
+
+
+@min.gradient
+def _(dy: Any, y: Any, x: Any, axis: Any) -> Any:
+    return _to_extremes(dy, y, x, axis, argmin)
+
+
+def _to_extremes(dy: Any, y: Any, x: Any, axis: Any, find: Any) -> Any:
+    dy = _restored(dy, x, axis)
+    if isinstance(axis, int):
+        places = ops.arange(x.shape[axis])[(..., *[None] * (x.ndim - 1 - axis_of(axis, x.ndim)))]
+        return ops.where(places == find(x, axis, keepdims=True), dy, 0)
+    ties = x == _restored(y, x, axis)
+    return ops.where(ties, dy / reduce_sum(ties, axis, keepdims=True), 0)
+
+
+def _place(x: Variable, axis: Any, keepdims: bool) -> Type:
+    return Type(_chosen(x, axis if axis is None else axis_of(axis, x.ndim), keepdims), INT64)
+
+
+@primitive(_place, "argmax")
+def _argmax(xp: Any, x: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    """The place of the first largest element"""
+    return x.argmax(axis, keepdims=keepdims)
+
+
+@primitive(_place, "argmin")
+def _argmin(xp: Any, x: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    """The place of the first smallest element"""
+    return x.argmin(axis, keepdims=keepdims)
+
+
+def _merged(x: Variable, axis: Any) -> Variable:
+    """x with the given axes merged into one last axis."""
+    axes = axes_of(axis, x.ndim)
+    kept = [i for i in range(x.ndim) if i not in axes]
+    return x.transpose([*kept, *axes]).reshape((*reduced(x.shape, axis, False), _count(x, axis)))
+
+
+def _find(finder: Any, x: Any, axis: Any, keepdims: bool) -> Any:
+    if not isinstance(axis, tuple | list):
+        return finder(x, axis, keepdims)
+    (x,) = variables(finder.type, x)
+    return finder(_merged(x, axis), -1).reshape(reduced(x.shape, axis, keepdims))
+
+
+@atomic
+def argmax(x: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    """The place of the first largest element; over several axes, as a flat index into them."""
+    return _find(_argmax, x, axis, keepdims)
+
+
+@atomic
+def argmin(x: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    """The place of the first smallest element; over several axes, as a flat index into them."""
+    return _find(_argmin, x, axis, keepdims)
+
+
+@composite()
+def any(xp: Any, x: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    """Whether any element is true"""
+    return xp.sum(x.astype(BOOL), axis, keepdims) > 0
+
+
+@composite()
+def all(xp: Any, x: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    """Whether every element is true"""
+    return ~any(xp.logical_not(x), axis, keepdims)
+
+
+@primitive(_totalled)
+def prod(xp: Any, x: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    """The product. Its gradient divides by nothing, so zeros are safe at every order."""
+    return x.prod(axis, _total_dtype(x), keepdims=keepdims)
+
+
+@prod.gradient
+def _(dy: Any, y: Any, x: Any, axis: Any) -> Any:
+    rows = _merged(x, axis)
+    before = cumprod(_shifted(rows, 1), -1)
+    after = cumprod(_shifted(rows[..., ::-1], 1), -1)[..., ::-1]
+    axes = axes_of(axis, x.ndim)
+    order = [*(i for i in range(x.ndim) if i not in axes), *axes]
+    others = (before * after).reshape([x.shape[i] for i in order])
+    return others.transpose(np.argsort(order).tolist()) * _restored(dy, x, axis)
+
+
+def _shifted(x: Variable, first: float) -> Variable:
+    """x moved one place along its last axis."""
+    longer = ops.pad(x, [*[(0, 0)] * (x.ndim - 1), (1, 0)], constant_values=first)
+    return exactly(longer, (..., slice(-1)), x.shape)
+
+
+def _running(x: Variable, axis: Any) -> Type:
+    if axis is None:
+        return Type((x.size,), _total_dtype(x))
+    axis_of(axis, x.ndim)
+    return Type(x.shape, _total_dtype(x))
+
+
+@primitive(_running)
+def cumsum(xp: Any, x: Any, axis: int | None = None) -> Any:
+    """Running sums along an axis, or over the flattened array"""
+    return x.cumsum(axis, _total_dtype(x))
+
+
+@cumsum.gradient
+def _(dy: Any, y: Any, x: Any, axis: int | None) -> Any:
+    return ops.flip(cumsum(ops.flip(dy, axis), axis), axis).reshape(x.shape)
+
+
+@primitive(_running)
+def cumprod(xp: Any, x: Any, axis: int | None = None) -> Any:
+    """Running products along an axis, or over the flattened array"""
+    return x.cumprod(axis, _total_dtype(x))
+
+
+@cumprod.gradient
+def _(dy: Any, y: Any, x: Any, axis: int | None) -> Any:
+    dy, y, rows = (ops.swapaxes(v, axis or 0, -1) for v in (dy, y, x.reshape(y.shape)))
+    return ops.swapaxes(_shifted(y, 1) * _scan_back(rows, dy), axis or 0, -1).reshape(x.shape)
+
+
+@primitive(same)
+def linear_scan(xp: Any, a: Any, b: Any) -> Any:
+    """h[t] = a[t] * h[t - 1] + b[t] along the last axis, for arrays of one shape"""
+    a, h, reach = xp.array(a), xp.array(b), 1
+    while reach < h.shape[-1]:  # each pass doubles the steps that every element has taken in
+        h[..., reach:] += a[..., reach:] * h[..., :-reach]
+        a[..., reach:] = a[..., reach:] * a[..., :-reach]
+        reach *= 2
+    return h
+
+
+@linear_scan.gradient
+def _(dy: Any, y: Any, a: Any, b: Any) -> Any:
+    db = _scan_back(a, dy)
+    return db * _shifted(y, 0), db
+
+
+def _scan_back(a: Variable, b: Variable) -> Any:
+    """g[t] = b[t] + a[t + 1] * g[t + 1]"""
+    return linear_scan(_shifted(a[..., ::-1], 0), b[..., ::-1])[..., ::-1]
+
+
+def _centered(x: Variable, axis: Any) -> Any:
+    # The second pass makes equal elements exactly 0, even where their mean was rounded.
+    rough = x - mean(x, axis, keepdims=True)
+    return rough - mean(rough, axis, keepdims=True)
+
+
+def _freedom(x: Variable, axis: Any, ddof: int) -> Any:
+    count = _count(x, axis)
+    return ops.maximum(count - ddof, 0) if require_count("ddof", ddof, 0) else count
+
+
+@composite(promote="to_float")
+def var(xp: Any, x: Any, axis: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Any:
+    """The variance; as in NumPy, the divisor is the count minus ddof"""
+    return xp.sum(xp.square(_centered(x, axis)), axis, keepdims) / _freedom(x, axis, ddof)
+
+
+@var.gradient
+def _(dy: Any, y: Any, x: Any, axis: Any, ddof: int) -> Any:
+    return _centered(x, axis) * _restored(2 * dy / _freedom(x, axis, ddof), x, axis)
+
+
+@composite(promote="to_float")
+def std(xp: Any, x: Any, axis: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Any:
+    """The standard deviation; its gradient is 0 where the elements are equal"""
+    return xp.sqrt(var(x, axis, ddof, keepdims))
+
+
+@std.gradient
+def _(dy: Any, y: Any, x: Any, axis: Any, ddof: int) -> Any:
+    return _centered(x, axis) * _restored(_over(dy, y) / _freedom(x, axis, ddof), x, axis)
+
+
+def _over(a: Any, b: Any) -> Any:
+    """a / b, and 0 where b is 0."""
+    return ops.where(b != 0, a / ops.where(b != 0, b, 1), 0)
+
+
+@composite(promote="to_float")
+def norm(
+    xp: Any, x: Any, ord: float | None = None, axis: Any = None, keepdims: bool = False
+) -> Any:
+    """The Euclidean norm over any axes, or a p-norm along one; its gradient at 0 is 0"""
+    if ord is not None:
+        require_number("ord", ord, 1)
+        if len(axes_of(axis, x.ndim)) > 1:
+            raise ShapeError(
+                "With `ord`, norm works along one axis; matrix norms are not offered.",
+                "Pass `axis`, or leave `ord` out for the Frobenius norm.",
+            )
+    if ord == math.inf:
+        return xp.max(xp.abs(x), axes_of(axis, x.ndim), keepdims)
+    if ord in (None, 2):
+        return xp.sqrt(xp.sum(x * x, axis, keepdims))
+    return xp.sum(xp.abs(x) ** ord, axis, keepdims) ** (1 / ord)
+
+
+@norm.gradient
+def _(dy: Any, y: Any, x: Any, ord: float | None, axis: Any) -> Any:
+    if ord is None or ord == 2:
+        return x * _restored(_over(dy, y), x, axis)
+    if ord == math.inf:
+        return ops.sign(x) * _to_extremes(dy, y, abs(x), axes_of(axis, x.ndim), argmax)
+    return ops.sign(x) * _over(abs(x), _restored(y, x, axis)) ** (ord - 1) * _restored(dy, x, axis)
+
+
+def finite_peak(x: Variable, axis: Any) -> Any:
+    """What to subtract before `exp`: the largest element, or 0 if that is not finite."""
+    if _count(x, axis) == 0:
+        return ops.zeros(reduced(x.shape, axis, keepdims=True), x.dtype)
+    peak = max(ops.stop_gradient(x), axis, keepdims=True)
+    return ops.where(ops.isfinite(peak), peak, 0)
+
+
+@composite(promote="to_float")
+def logsumexp(xp: Any, x: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    """log(sum(exp(x))), without overflow"""
+    peak = finite_peak(x, axis)
+    total = xp.log(xp.sum(xp.exp(x - peak), axis, keepdims=True)) + peak
+    return total.reshape(reduced(x.shape, axis, keepdims))
+
+
+@logsumexp.gradient
+def _(dy: Any, y: Any, x: Any, axis: Any) -> Any:
+    return ops.softmax(x, axis) * _restored(dy, x, axis)

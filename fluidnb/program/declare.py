@@ -1,0 +1,145 @@
+"""Declaring what a program starts from: data, parameters and state."""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from math import prod
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from fluidnb.program.dims import Dim, Shape, as_shape, show_shape
+from fluidnb.program.errors import Error, ShapeError
+from fluidnb.program.journal import atomic
+from fluidnb.program.program import Program, open_program
+from fluidnb.program.types import FLOAT32, Array, Type, as_array, as_dtype, convert
+from fluidnb.program.variable import Kind, Variable
+
+Initializer: TypeAlias = Callable[[np.random.Generator, tuple[int, ...]], Array]
+
+
+def glorot_uniform(random: np.random.Generator, shape: tuple[int, ...]) -> Array:
+    """Uniform values that keep the variance of both values and gradients. The default."""
+    fans = sum((*shape, 1, 1)[:2]) * prod(shape[2:])
+    limit = np.sqrt(6 / max(fans, 6))
+    return random.uniform(-limit, limit, shape)
+
+
+@atomic
+def data(name: str, shape: Any, dtype: Any = "float32") -> Variable:
+    """Declare an input that each run feeds. A size is a number or a name such as "batch"."""
+    program = open_program("fl.data")
+    type = Type(as_shape(shape), as_dtype(dtype))
+    if any(isinstance(size, Dim) and (size.is_unknown or not size.is_name) for size in type.shape):
+        raise ShapeError(
+            f"The sizes of data are numbers or plain names, but `{name}` has "
+            f"{show_shape(type.shape)}.",
+            "Give the derived size a name of its own.",
+        )
+    with program.building(scope=()):
+        return _declare(program, program.scoped(name), type, "data")
+
+
+@atomic
+def parameter(
+    name: str,
+    shape: Any = None,
+    dtype: Any = None,
+    *,
+    value: Any = None,
+    initializer: Initializer = glorot_uniform,
+) -> Variable:
+    """Declare a trainable array, initialised from the program's seed and its name, or `value`.
+
+    It is float32 unless `dtype` or a float array as `value` says otherwise. Declaring it again
+    in the same way returns the same variable, with its current value.
+    """
+    program = open_program("fl.parameter")
+    name = program.scoped(name)
+    if value is None:
+        if shape is None:
+            raise ShapeError(f"The parameter `{name}` needs a shape or a value.")
+        key = int.from_bytes(hashlib.sha256(name.encode()).digest()[:8])
+        value = initializer(np.random.default_rng([program.seed, key]), _fixed(name, shape))
+    elif dtype is None and hasattr(value, "dtype"):
+        given = as_array(value, f"The value of `{name}`").dtype
+        dtype = given if given.kind == "f" else None
+    dtype = FLOAT32 if dtype is None else as_dtype(dtype)
+    if dtype.kind != "f":
+        raise ShapeError(
+            f"A parameter holds floats, but `{name}` was declared as {dtype}.",
+            "For fixed integers, use a NumPy array or fl.constant.",
+        )
+    return _declare_stored(program, name, shape, dtype, value, "parameter")
+
+
+@atomic
+def state(name: str, value: Any, shape: Any = None, dtype: Any = "float32") -> Variable:
+    """Declare an array that persists and is saved but not trained, such as a running mean."""
+    program = open_program("fl.state")
+    return _declare_stored(program, program.scoped(name), shape, as_dtype(dtype), value, "state")
+
+
+@contextmanager
+def name_scope(name: str) -> Iterator[None]:
+    """Group the ops made inside, for the graph view, and prefix parameters with `name/`."""
+    program = open_program("fl.name_scope")
+    program.scoped(name)
+    with program.building(scope=(*program.scope, name)):
+        yield
+
+
+def _fixed(name: str, shape: Any) -> tuple[int, ...]:
+    sizes: Shape = as_shape(shape)
+    fixed = tuple(size for size in sizes if isinstance(size, int))
+    if len(fixed) < len(sizes):
+        raise ShapeError(
+            f"`{name}` outlasts a run, so its sizes must be numbers, but got {show_shape(sizes)}.",
+            "Use named sizes for data only.",
+        )
+    return fixed
+
+
+def _declare_stored(
+    program: Program, name: str, shape: Any, dtype: Any, value: Any, kind: Kind
+) -> Variable:
+    array = convert(value, dtype, f"The value of `{name}`")
+    if shape is not None and array.shape != (fixed := _fixed(name, shape)):
+        if array.ndim:
+            raise ShapeError(
+                f"`{name}` is declared with shape {show_shape(fixed)}, "
+                f"but its value has shape {show_shape(array.shape)}.",
+                "Leave the shape out, or pass a value that has it.",
+            )
+        array = np.broadcast_to(array, fixed)
+    array = array.copy()
+    digest = hashlib.sha256(array.data).hexdigest()[:16]
+    variable = _declare(program, name, Type(array.shape, dtype), kind)
+    if variable.stored is None:
+        variable.stored = array
+        program.declarations[name] = digest
+        program.changed(program.declarations.pop, name)
+    elif program.declarations[name] != digest:
+        raise Error(
+            f"`{name}` is already declared, with another initial value.",
+            "Assign to its `.value` to change it, or choose another name.",
+        )
+    return variable
+
+
+def _declare(program: Program, name: str, type: Type, kind: Kind) -> Variable:
+    if (existing := program.variables.get(name)) is not None:
+        if (existing.kind, existing.type) == (kind, type):
+            return existing
+        if existing.kind in ("data", "parameter", "state"):
+            raise Error(
+                f"`{name}` is already declared as {existing.kind} {existing.type}, "
+                f"so it cannot be {kind} {type}.",
+                "Choose another name, or start afresh with `with fl.Program() as program:`.",
+            )
+        raise Error(f"`{name}` already names a value in this program.", "Choose another name.")
+    widest = program.float_dtype
+    if type.dtype.kind == "f" and (widest is None or type.dtype.itemsize > widest.itemsize):
+        program.float_dtype = type.dtype
+        program.changed(setattr, program, "float_dtype", widest)
+    return program.blocks[0].add_variable(name, type, kind)

@@ -1,0 +1,242 @@
+"""The Program: blocks of ops, the table of names, and the parameters' values."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, Self
+
+from fluidnb.program import hooks, journal
+from fluidnb.program.block import Block, Role
+from fluidnb.program.dims import Dim
+from fluidnb.program.errors import Error, called, suggest
+from fluidnb.program.listing import show_program
+from fluidnb.program.passes import BackwardPass
+from fluidnb.program.types import FLOAT32, DType
+from fluidnb.program.variable import Variable, Variables
+
+# Generated Python nests a `for` or an `if` for each block, and Python allows 20 nested loops.
+MAX_BLOCK_DEPTH = 16
+
+_open: ContextVar[tuple[Program, ...]] = ContextVar("open programs", default=())
+
+
+class Program:
+    """A computation graph and its parameters. Build in it with `with fl.Program() as program:`.
+
+    `seed` decides the initial parameters and the dropout masks.
+    """
+
+    def __init__(self, seed: int = 0) -> None:
+        if not hasattr(seed, "__index__") or not 0 <= seed < 2**64:
+            raise Error(f"A seed is a whole number from 0 to 2**64 - 1, but got {seed!r}.")
+        self.seed = int(seed)
+        self.runs = 0  # the runs that drew random numbers
+        self.blocks = [Block(self, 0, None)]
+        self.variables: dict[str, Variable] = {}
+        self.passes: list[BackwardPass] = []
+        self.counters: dict[str, int] = {}
+        self.declarations: dict[str, str] = {}  # a digest of each parameter's first value
+        self.float_dtype: DType | None = None  # the widest declared: the default for new floats
+        self.version = 0  # grows with every change to the structure
+        self.cache: dict[Any, Any] = {}  # what later layers derive from it: bodies, plans
+        # Where and how the next op is added.
+        self.current_block = self.blocks[0]
+        self.scope: tuple[str, ...] = ()
+        self.role: Role = "forward"
+
+    def __enter__(self) -> Self:
+        _open.set((*_open.get(), self))
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        _open.set(_open.get()[:-1])
+
+    @property
+    def parameters(self) -> Variables:
+        return Variables(v for v in self.variables.values() if v.kind == "parameter")
+
+    @property
+    def default_float(self) -> DType:
+        return FLOAT32 if self.float_dtype is None else self.float_dtype
+
+    def var(self, name: str) -> Variable:
+        """The variable of this name, in any block."""
+        return self.find(name)
+
+    def find(self, item: object, where: str = "", error: type[Error] = Error) -> Variable:
+        """A variable of this program, given as itself or by name; `where` says who asked."""
+        asked = f" (in {where})" if where else ""
+        if isinstance(item, Variable):
+            if item.program is not self:
+                raise error(
+                    f"`{called(item)}`{asked} belongs to another program.",
+                    "If the cell that builds the program ran again, run the cell that makes "
+                    "this variable again too.",
+                )
+            return item
+        if not isinstance(item, str):
+            raise error(
+                f"Expected a variable or its name{asked}, but got {item!r}.",
+                "A parameter that the loss cannot reach has None for its gradient; leave it out."
+                if item is None
+                else "",
+            )
+        if item not in self.variables:
+            raise error(
+                f"The program has no variable `{item}`{asked}.",
+                suggest(item, self.variables, "`print(program)` lists the names."),
+            )
+        return self.variables[item]
+
+    def append_backward(
+        self,
+        loss: Variable | str,
+        parameter_list: Iterable[Variable | str] | None = None,
+        no_grad_set: Iterable[Variable | str] | None = None,
+    ) -> list[tuple[Variable, Variable | None]]:
+        """The same as `fl.append_backward`; the loss may be given by name."""
+        return hooks.append_backward(self.find(loss), parameter_list, no_grad_set)  # type: ignore[no-any-return]
+
+    def to_dot(self) -> str:
+        """The graph in Graphviz's DOT language."""
+        return str(hooks.views().to_dot(self))
+
+    def to_svg(self) -> str:
+        """The forward and backward graphs, side by side, as SVG text."""
+        return str(hooks.views().to_svg(self))
+
+    def _ipython_display_(self) -> None:
+        hooks.views().show(self)
+
+    def __str__(self) -> str:
+        return show_program(self)
+
+    def __repr__(self) -> str:
+        ops = sum(len(block.ops) for block in self.blocks)
+        return f"<Program: {ops} ops, {len(self.blocks)} blocks, {len(self.parameters)} parameters>"
+
+    def changed(self, undo: Callable[..., object], *arguments: Any) -> None:
+        """Note a change to the structure, and how to take it back."""
+        self.version += 1
+        journal.on_failure(undo, *arguments)
+
+    def count(self, stem: str) -> int:
+        number = self.counters.get(stem, 0)
+        self.counters[stem] = number + 1
+        self.changed(self.counters.__setitem__, stem, number)
+        return number
+
+    def fresh_name(self, stem: str) -> str:
+        return f"{stem}_{self.count(stem)}"
+
+    def fresh_size(self) -> Dim:
+        """A size that an op will decide at run time."""
+        return Dim(f"?{self.count('?')}")
+
+    def scoped(self, name: str) -> str:
+        if not isinstance(name, str) or not name:
+            raise Error(f"A name is a string with at least one character, but got {name!r}.")
+        return "/".join((*self.scope, name))
+
+    def register(self, variable: Variable) -> None:
+        wanted = variable.name
+        while variable.name in self.variables:
+            variable.name = f"{wanted}#{self.count(wanted + '#') + 2}"
+        self.variables[variable.name] = variable
+        self.changed(self.variables.pop, variable.name)
+
+    def rename(self, variable: Variable, name: str) -> None:
+        self.changed(self._restore_name, variable, variable.name)
+        del self.variables[variable.name]
+        variable.name = name
+        self.register(variable)
+
+    def _restore_name(self, variable: Variable, name: str) -> None:
+        variable.name = name
+        self.variables[name] = variable
+
+    @contextmanager
+    def new_block(self) -> Iterator[Block]:
+        """Add ops to a new sub-block of the current one."""
+        parent = self.current_block
+        if len(parent.lineage()) > MAX_BLOCK_DEPTH:
+            raise Error(f"Loops and conditions nest at most {MAX_BLOCK_DEPTH} deep.")
+        self.blocks.append(Block(self, len(self.blocks), parent))
+        self.changed(self.blocks.pop)
+        with self.building(current_block=self.blocks[-1]):
+            yield self.blocks[-1]
+
+    @contextmanager
+    def building(self, **settings: Any) -> Iterator[None]:
+        """Open the program with another `current_block`, `scope` or `role` for new ops."""
+        before = {name: getattr(self, name) for name in settings}
+        vars(self).update(settings)
+        try:
+            with self:
+                yield
+        finally:
+            vars(self).update(before)
+
+
+class Scratch(Program):
+    """A program of our own making: a traced kernel or rule, or a lowered program."""
+
+    _sizes = itertools.count()
+
+    def __init__(self, host: Program | None = None) -> None:
+        super().__init__()
+        if host is not None:
+            self.cache = host.cache
+            self.float_dtype = host.float_dtype
+
+    def changed(self, undo: Callable[..., object], *arguments: Any) -> None:
+        """Nothing to take back: a failed trace is dropped whole, and a finished one is cached."""
+
+    def fresh_size(self) -> Dim:
+        # Bodies are inlined into their host, so their sizes must not share its names.
+        return Dim(f"?inner{next(self._sizes)}")
+
+
+def open_program(needed_by: str) -> Program:
+    """The program of the innermost `with`."""
+    if not (programs := _open.get()):
+        raise Error(
+            f"{needed_by} needs a program, but none is open and no variable says which.",
+            "Call it inside `with fl.Program() as program:`, or reopen one: `with program:`.",
+        )
+    return programs[-1]
+
+
+def program_of(operands: Iterable[object], needed_by: str) -> Program:
+    """The program that an op on these operands joins; it must be able to read them all."""
+    variables = [operand for operand in operands if isinstance(operand, Variable)]
+    if not variables:
+        return open_program(needed_by)
+    program = variables[0].block.program
+    for variable in variables:
+        if variable.block.program is not program:
+            raise Error(
+                f"{needed_by} got variables of two programs: `{called(variables[0])}` and "
+                f"`{called(variable)}`.",
+                "Build both in one program. If the cell that makes the program ran again, run "
+                "the cells that make its variables again too. A gradient rule may read only "
+                "its own arguments.",
+                offenders=(variables[0], variable),
+            )
+        if variable.block is not program.current_block:
+            require_visible(variable, program.current_block, needed_by)
+    return program
+
+
+def require_visible(variable: Variable, block: Block, needed_by: str) -> None:
+    if variable.block.parent and variable.block not in block.lineage():
+        owner = variable.block.owner
+        inside = f"the {owner.type} of {owner.source}" if owner else "a step or a branch"
+        raise Error(
+            f"{needed_by} cannot read `{called(variable)}`, which exists only inside {inside}",
+            "Return it from the step or the branch as an output, or read it from fl.trace.",
+            offenders=[variable],
+        )

@@ -1,0 +1,246 @@
+"""A named value in a program, with NumPy's operators."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from math import prod
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeAlias
+
+from fluidnb.program import hooks
+from fluidnb.program.dims import Shape, Size, show_shape
+from fluidnb.program.errors import Error, ShapeError, called
+from fluidnb.program.types import Array, DType, Type, convert, to_host
+
+if TYPE_CHECKING:
+    from fluidnb.program.block import Block, Operator
+    from fluidnb.program.program import Program
+
+# "state" persists like a parameter but is not trained; "input" is an argument of a sub-block.
+Kind: TypeAlias = Literal["data", "parameter", "state", "constant", "input", "result"]
+
+
+def _op(name: str) -> Any:
+    function = getattr(hooks.ops, name, None)
+    if function is None:
+        raise Error(
+            f"NumPy's `{name}` has no op, so it cannot take a variable.",
+            "Write it with fluidnb's ops, or define an op for it with @fl.op.",
+        )
+    return function
+
+
+def _method(name: str) -> Callable[..., Variable]:
+    def method(self: Variable, *args: Any, **kwargs: Any) -> Variable:
+        result: Variable = _op(name)(self, *args, **kwargs)
+        return result
+
+    method.__doc__ = f"The same as `fl.{name}` on this variable."
+    return method
+
+
+def _reflected(name: str) -> Callable[[Variable, Any], Variable]:
+    return lambda self, other: _op(name)(other, self)
+
+
+class Variable:
+    """A value in a program, assigned once: data, a parameter, a constant or an op's result."""
+
+    __slots__ = (
+        "block",
+        "dtype",
+        "kind",
+        "label",
+        "name",
+        "op",
+        "origin",
+        "shape",
+        "stop_gradient",
+        "stored",
+        "weak",
+    )
+
+    def __init__(self, block: Block, name: str, type: Type, kind: Kind) -> None:
+        self.block = block
+        self.name = name
+        self.shape: Shape = type.shape
+        self.dtype: DType = type.dtype
+        self.kind = kind
+        self.op: Operator | None = None
+        self.stop_gradient = kind in ("data", "state", "constant")
+        self.label: str | None = None  # what views call it, where that is not its name
+        self.origin: Variable | None = None  # the forward variable that this one stands in for
+        self.stored: Any = None  # a parameter's array, on any device; a constant's, unrounded
+        self.weak = False  # no dtype was asked for, so it adopts that of the floats it meets
+
+    @property
+    def program(self) -> Program:
+        return self.block.program
+
+    @property
+    def type(self) -> Type:
+        return Type(self.shape, self.dtype)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> Size:
+        return prod(self.shape)
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype.kind == "f"
+
+    @property
+    def value(self) -> Array:
+        """A parameter's current value. Updates replace the array and never write into it."""
+        if self.kind == "constant":
+            return self.stored.astype(self.dtype)  # type: ignore[no-any-return]
+        self._require_stored()
+        self.stored = array = to_host(self.stored)
+        return array
+
+    @value.setter
+    def value(self, value: Any) -> None:
+        self._require_stored()
+        array = convert(value, self.dtype, f"The value of `{self.name}`")
+        if array.shape != self.shape:
+            raise ShapeError(
+                f"`{self.name}` has shape {show_shape(self.shape)}, "
+                f"but the new value has shape {show_shape(array.shape)}.",
+                "Assign an array of the parameter's shape.",
+            )
+        self.stored = array.copy()
+
+    def _require_stored(self) -> None:
+        if self.kind not in ("parameter", "state"):
+            raise Error(
+                f"`{called(self)}` is not a parameter, so it has a value only during a run.",
+                "Fetch it with Executor.run, or read it from fl.trace.",
+            )
+
+    def named(self, name: str) -> Variable:
+        """Rename an op's result, for fetching and for the views. A name in use gets a suffix."""
+        if self.kind != "result":
+            raise Error(f"`{self.name}` is not an op's result, so it keeps its declared name.")
+        self.program.rename(self, self.program.scoped(name))
+        self.label = name
+        return self
+
+    __add__, __radd__ = _method("add"), _reflected("add")
+    __sub__, __rsub__ = _method("subtract"), _reflected("subtract")
+    __mul__, __rmul__ = _method("multiply"), _reflected("multiply")
+    __truediv__, __rtruediv__ = _method("divide"), _reflected("divide")
+    __floordiv__, __rfloordiv__ = _method("floor_divide"), _reflected("floor_divide")
+    __mod__, __rmod__ = _method("remainder"), _reflected("remainder")
+    __pow__, __rpow__ = _method("power"), _reflected("power")
+    __matmul__, __rmatmul__ = _method("matmul"), _reflected("matmul")
+    __and__, __rand__ = _method("bitwise_and"), _reflected("bitwise_and")
+    __or__, __ror__ = _method("bitwise_or"), _reflected("bitwise_or")
+    __xor__, __rxor__ = _method("bitwise_xor"), _reflected("bitwise_xor")
+    __lt__, __le__ = _method("less"), _method("less_equal")
+    __gt__, __ge__ = _method("greater"), _method("greater_equal")
+    __neg__, __abs__, __invert__ = _method("negative"), _method("abs"), _method("invert")
+    __getitem__ = _method("index")
+    __hash__ = object.__hash__
+
+    astype, clip, squeeze = _method("cast"), _method("clip"), _method("squeeze")
+    sum, mean, prod = _method("sum"), _method("mean"), _method("prod")
+    max, min, cumsum = _method("max"), _method("min"), _method("cumsum")
+    var, std, swapaxes = _method("var"), _method("std"), _method("swapaxes")
+    argmax, argmin = _method("argmax"), _method("argmin")
+    any, all, dot = _method("any"), _method("all"), _method("dot")
+    ravel = flatten = _method("ravel")
+
+    def __eq__(self, other: object) -> Any:
+        return NotImplemented if other is None or type(other) is str else _op("equal")(self, other)
+
+    def __ne__(self, other: object) -> Any:
+        if other is None or type(other) is str:
+            return NotImplemented
+        return _op("not_equal")(self, other)
+
+    def __pos__(self) -> Variable:
+        return self
+
+    def reshape(self, *shape: Any) -> Variable:
+        return _method("reshape")(self, shape[0] if len(shape) == 1 else shape)
+
+    def transpose(self, *axes: Any) -> Variable:
+        return _method("transpose")(self, axes[0] if len(axes) == 1 else axes or None)
+
+    @property
+    def T(self) -> Variable:
+        return self.transpose()
+
+    @property
+    def mT(self) -> Variable:
+        return self.swapaxes(-1, -2)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        if "out" in options:
+            self._refuse("written into a NumPy array", "Write `a = a + x` in place of `a += x`.")
+        name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
+        return _op(name)(*inputs, **options)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return _op(function.__name__)(*args, **kwargs)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise ShapeError(f"`{called(self)}` is a scalar, so it has no rows.")
+        return int(self.shape[0])
+
+    def __iter__(self) -> Iterator[Variable]:
+        return iter([self[row] for row in range(len(self))])
+
+    def _refuse(self, use: str, remedy: str) -> NoReturn:
+        raise Error(
+            f"`{called(self)}` has no value until the program runs, so it cannot be {use}.",
+            remedy,
+            offenders=[self],
+        )
+
+    def __bool__(self) -> NoReturn:
+        self._refuse(
+            "tested by Python's `if`, `while`, `and`, `or` or `not`",
+            "Use fl.where or fl.cond to branch, `&` and `|` for logic, or `is not None`.",
+        )
+
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        self._refuse(
+            "used as a NumPy array or a Python number",
+            "Use fluidnb's ops (fl.stack joins variables), or fetch it with Executor.run.",
+        )
+
+    __float__ = __int__ = __index__ = __array__
+
+    def __setitem__(self, key: object, value: object) -> NoReturn:
+        raise Error(
+            f"Variables cannot be assigned into: backward may still need `{called(self)}`.",
+            "Build a new variable with fl.where or fl.concatenate, or set a parameter's `.value`.",
+        )
+
+    def __repr__(self) -> str:
+        return f"<{self.name}: {self.type}>"
+
+
+class Variables(tuple[Variable, ...]):
+    """Variables that are searched by identity, since `==` between two of them adds an op."""
+
+    __slots__ = ()
+
+    def __contains__(self, item: object) -> bool:
+        return any(variable is item for variable in self)
+
+    def index(self, item: object, *_: object) -> int:
+        return [id(variable) for variable in self].index(id(item))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, tuple | list) and [*map(id, self)] == [*map(id, other)]
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = tuple.__hash__

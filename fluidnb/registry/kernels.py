@@ -1,0 +1,129 @@
+"""Tracing a kernel down to other ops, by calling it with variables in place of arrays."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Hashable, Sequence
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from fluidnb.program import Attrs, Block, Error, Program, Scratch, Type, Variable, hooks
+from fluidnb.program.dims import names_in
+from fluidnb.registry.operands import adopted_float, as_variable
+from fluidnb.registry.probing import probe
+
+if TYPE_CHECKING:
+    from fluidnb.registry.definition import OpDef
+
+
+class Inspection(NamedTuple):
+    """What a kernel does on inputs of given types."""
+
+    types: list[Type]
+    multiple: bool
+    body: Block | None  # the same computation as ops; None if the kernel must run as it is
+    error: Callable[[], Error] | None = None  # why the types could not be found
+
+
+class _Symbols:
+    """`xp` for a traced kernel: the op library, and NumPy's constants and dtypes."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(hooks.ops, name, None) or getattr(np, name)
+
+
+def freeze(value: Any) -> Hashable:
+    """A key that is equal only for attributes that mean the same; 1, 1.0 and True differ."""
+    if type(value) is tuple:
+        return tuple(map(freeze, value))
+    if isinstance(value, dict):
+        return tuple([(name, freeze(item)) for name, item in value.items()])
+    if isinstance(value, slice):
+        return "slice", freeze((value.start, value.stop, value.step))
+    if isinstance(value, np.ndarray):
+        return value.dtype.str, value.shape, value.tobytes()
+    if isinstance(value, float):
+        return float, value.hex()
+    return type(value), value if isinstance(value, Hashable) else id(value)
+
+
+def scratch_for(types: Sequence[Type], host: Program) -> Scratch:
+    """A program to trace in, whose new floats are as wide as the widest of `types`."""
+    scratch = Scratch(host)
+    floats = [type.dtype for type in types if type.dtype.kind == "f"]
+    scratch.float_dtype = max(floats, key=lambda dtype: dtype.itemsize, default=host.float_dtype)
+    return scratch
+
+
+def inspect_kernel(
+    definition: OpDef, inputs: Sequence[Variable], attrs: Attrs, host: Program
+) -> Inspection:
+    types = [v.type for v in inputs]
+    key = (definition, *types, freeze(attrs), host.default_float)
+    if (found := host.cache.get(key)) is None:
+        if definition.builtin:
+            found = _trace(definition, types, attrs, host)
+        else:
+            found = _inspect_users_kernel(definition, inputs, attrs, host)
+        host.cache[key] = found
+    return found
+
+
+def _trace(definition: OpDef, types: list[Type], attrs: Attrs, host: Program) -> Inspection:
+    assert definition.kernel is not None
+    with scratch_for(types, host) as scratch:
+        block = scratch.blocks[0]
+        names = [*definition.input_names, *["x"] * len(types)]
+        inputs = [block.add_input(name, type) for name, type in zip(names, types, strict=False)]
+        result = definition.kernel(_Symbols(), *inputs, **attrs)
+        multiple = isinstance(result, tuple | list)
+        block.outputs = [as_variable(v, scratch) for v in (result if multiple else [result])]
+    return Inspection([v.type for v in block.outputs], multiple, block)
+
+
+def _inspect_users_kernel(
+    definition: OpDef, inputs: Sequence[Variable], attrs: Attrs, host: Program
+) -> Inspection:
+    """A user's kernel is replaced by its trace only where that cannot change what it computes."""
+    types = [v.type for v in inputs]
+    dtype = adopted_float(inputs, host)
+    try:
+        traced = _trace(definition, types, attrs, host)
+    except Exception:
+        traced = None
+    seen = probe(definition, inputs, attrs, dtype)
+    if traced is None or traced.body is None or not _is_closed(traced.body):
+        return Inspection(seen.types, seen.multiple, None, seen.error)
+    declared = [Type(t.shape, dtype if t.dtype.kind == "f" else t.dtype) for t in traced.types]
+    if seen.error is not None:
+        # Samples can be out of a kernel's domain, but `xp` must have what the kernel calls.
+        return Inspection(declared, traced.multiple, None, seen.error if seen.broken else None)
+    if not seen.fits(declared):
+        return Inspection(seen.types, seen.multiple, None)
+    is_pure = seen.deterministic and not _reads_outer_data(definition.kernel, set())
+    return Inspection(declared, traced.multiple, traced.body if is_pure else None)
+
+
+def _is_closed(body: Block) -> bool:
+    """Whether a trace depends on its inputs alone, and its shapes on theirs."""
+    known = set(names_in(tuple(v.shape for v in body.inputs)))
+    own = all(v.program is body.program for v in body.outputs)
+    return own and known.issuperset(names_in(tuple(v.shape for v in body.outputs)))
+
+
+def _reads_outer_data(function: Any, seen: set[object]) -> bool:
+    """Whether a function reads a global or a closure's variable, which a trace would freeze."""
+    if not inspect.isfunction(function):
+        return not isinstance(function, ModuleType | np.ufunc)
+    if function in seen:
+        return False
+    seen.add(function)
+    codes = [function.__code__]
+    for code in codes:
+        codes += filter(inspect.iscode, code.co_consts)
+    names = {name for code in codes for name in code.co_names}
+    outer = [function.__globals__[name] for name in names & function.__globals__.keys()]
+    outer += [cell.cell_contents for cell in function.__closure__ or ()]
+    return any(_reads_outer_data(value, seen) for value in outer)
