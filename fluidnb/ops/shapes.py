@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from numbers import Integral, Real
 from typing import Any
 
+import numpy as np
+
 from fluidnb.program import Shape, ShapeError, Size, Type, Variable
 from fluidnb.program.dims import show_shape
 from fluidnb.program.errors import suggest
@@ -86,8 +88,7 @@ def axes_of(axis: object, rank: int) -> tuple[int, ...]:
 
 def reduced(shape: Shape, axis: object, keepdims: bool) -> Shape:
     axes = axes_of(axis, len(shape))
-    if keepdims not in (True, False):
-        raise ShapeError(f"`keepdims` is True or False, but got {keepdims!r}.")
+    require_flag("keepdims", keepdims)
     return tuple(1 if i in axes else s for i, s in enumerate(shape) if keepdims or i not in axes)
 
 
@@ -132,6 +133,12 @@ def require_count(name: str, value: Any, low: int = 1) -> int:
     if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < low:
         raise ShapeError(f"`{name}` must be a whole number, at least {low}, but got {value!r}.")
     return int(value)
+
+
+def require_flag(name: str, value: Any) -> bool:
+    if not isinstance(value, Integral | np.bool_) or value not in (True, False):
+        raise ShapeError(f"`{name}` is True or False, but got {value!r}.")
+    return bool(value)
 
 
 def require_choice(name: str, value: object, *choices: str) -> None:

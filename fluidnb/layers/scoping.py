@@ -1,0 +1,58 @@
+"""What every layer does first: open its scope, and read its input's width."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+from fluidnb import ops
+from fluidnb.ops.shapes import variables
+from fluidnb.program import ShapeError, Variable
+from fluidnb.program.declare import Initializer, name_scope, parameter
+from fluidnb.program.errors import suggest
+from fluidnb.registry import builtin_ops
+
+Activation: TypeAlias = str | Callable[[Variable], Variable] | None
+
+
+@contextmanager
+def layer(kind: str, name: str | None, x: Any, *others: Any) -> Iterator[Variable]:
+    """Open the program of x in the layer's name scope, and give x as a variable."""
+    x = variables(kind, x, *[v for v in others if isinstance(v, Variable)])[0]
+    program = x.program
+    if name is None:
+        name = program.fresh_name(kind)
+        while program.count(f"layer {program.scoped(name)}"):  # a user chose it for another layer
+            name = program.fresh_name(kind)
+    else:
+        program.count(f"layer {program.scoped(name)}")
+    with program, name_scope(name):
+        yield x
+
+
+def weights(name: str, shape: Any, like: Variable, initializer: Initializer) -> Variable:
+    """A parameter of the dtype that `like` computes in."""
+    dtype = like.dtype if like.is_float else like.program.default_float
+    return parameter(name, shape, dtype, initializer=initializer)
+
+
+def width(x: Variable, kind: str, axis: int = -1) -> int:
+    """The size of an axis that a layer's parameters must match."""
+    if not -x.ndim <= axis < x.ndim or not isinstance(size := x.shape[axis], int):
+        raise ShapeError(
+            f"{kind} sizes its parameters by axis {axis} of its input, which must be a number.",
+            'Declare that axis with a number, as in `fl.data("x", ("batch", 8))`.',
+            offenders=[x],
+        )
+    return size
+
+
+def activated(x: Variable, act: Activation) -> Variable:
+    if act is None:
+        return x
+    function = builtin_ops.get(act) if isinstance(act, str) else act
+    if not callable(function):
+        raise ShapeError(
+            f'`act` is a function or the name of an op, such as "relu", but got {act!r}.',
+            suggest(act, builtin_ops),
+        )
+    return ops.constant(function(x))

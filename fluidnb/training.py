@@ -1,0 +1,165 @@
+"""A small training loop: minibatches, a progress bar and the history of the loss."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections import deque
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from fluidnb import ops
+from fluidnb.executor import Executor
+from fluidnb.executor.feeding import read_feed
+from fluidnb.ops.shapes import require_count, require_flag
+from fluidnb.program import Array, Error, FeedError, Program, Variable, atomic
+from fluidnb.program.declare import state
+from fluidnb.program.types import to_host
+
+if TYPE_CHECKING:
+    from fluidnb.optimizer import Optimizer
+
+_BATCH = "batch"
+
+
+class History(list[float]):
+    """The loss before each step."""
+
+    def __init__(self, steps_per_epoch: int) -> None:
+        super().__init__()
+        self.steps_per_epoch = steps_per_epoch
+        self.stopped: str | None = None  # why the loop ended early
+        self.feed: dict[str, Any] = {}  # the last step's, to hand to fl.diagnose
+
+    @property
+    def epochs(self) -> list[float]:
+        """The mean of each epoch's losses."""
+        size = self.steps_per_epoch
+        return [float(np.mean(self[start : start + size])) for start in range(0, len(self), size)]
+
+    def __repr__(self) -> str:
+        course = f", loss {self[0]:.4g} to {self[-1]:.4g}" if self else ""
+        return f"<History: {len(self)} steps{course}{f', {self.stopped}' * bool(self.stopped)}>"
+
+
+class _Batches:
+    """A data set, cut along the axis that each data variable names "batch"."""
+
+    def __init__(self, program: Program, feed: Any, batch_size: int | None, shuffle: bool) -> None:
+        self.schedules = {}
+        if isinstance(feed, Mapping):
+            self.schedules = {key: value for key, value in feed.items() if callable(value)}
+            feed = {key: value for key, value in feed.items() if not callable(value)}
+        fed = read_feed(program, feed)
+        self.arrays = fed.arrays
+        if batch_size is not None and not fed.sizes.get(_BATCH):
+            raise FeedError(
+                f'`batch_size` cuts the axis named "{_BATCH}", but the feed has no rows on one.',
+                f'Declare the examples as `fl.data("x", ("{_BATCH}", ...))`, and feed them all.',
+            )
+        self.rows = fed.sizes.get(_BATCH, 0)
+        self.size = self.rows if batch_size is None else require_count("batch_size", batch_size)
+        self.count = math.ceil(self.rows / self.size) if self.rows else 1
+        self.shuffle = require_flag("shuffle", shuffle)
+
+    def epoch(self, seed: int, first_step: int) -> Iterator[dict[str, Any]]:
+        order = np.arange(self.rows)
+        if self.shuffle and self.count > 1:
+            np.random.default_rng([seed, first_step]).shuffle(order)
+        for i in range(self.count):
+            rows = order[i * self.size : (i + 1) * self.size]
+            feed = {v.name: self._rows_of(v, rows) for v in self.arrays}
+            yield feed | {key: schedule(first_step + i) for key, schedule in self.schedules.items()}
+
+    def _rows_of(self, variable: Variable, rows: Array) -> Array:
+        array = self.arrays[variable]
+        for axis, size in enumerate(variable.shape):
+            if size == _BATCH and self.count > 1:
+                array = array.take(rows, axis)
+        return array
+
+
+def train(
+    loss: Variable,
+    feed: Mapping[Any, Any] | None = None,
+    optimizer: Optimizer | None = None,
+    *,
+    epochs: int = 1,
+    batch_size: int | None = None,
+    shuffle: bool = True,
+    executor: Executor | None = None,
+    progress: bool = True,
+) -> History:
+    """Minimise a loss with `optimizer`, or run the update that `minimize` returned.
+
+    `feed` holds the whole data set. With `batch_size`, each epoch cuts it along the axes named
+    "batch", in an order that the program's seed decides. A function in the feed is called with
+    the number of steps taken so far, which makes a learning-rate schedule.
+
+    Ctrl-C ends the loop and returns the history. So does a loss that is NaN or infinite, with a
+    warning, and with the parameters as they were when it first went wrong.
+    """
+    from tqdm.auto import tqdm
+
+    require_count("epochs", epochs, 0)
+    executor = Executor() if executor is None else executor
+    update, taken, batches = _prepare(loss, feed, optimizer, batch_size, shuffle)
+    program, history = update.program, History(batches.count)
+    kept = [v for v in program.variables.values() if v.kind in ("parameter", "state")]
+    recent: deque[tuple[list[Any], int, dict[str, Any]]] = deque(maxlen=2)
+    bar = tqdm(total=epochs * batches.count, unit="step", disable=not progress)
+    feeds = (b for _ in range(epochs) for b in batches.epoch(program.seed, int(taken.value)))
+    try:
+        for batch in feeds:
+            recent.append(([v.stored for v in kept], program.runs, batch))
+            history.feed = batch
+            history.append(executor.run(program, batch, [update])[0].item())
+            taken.stored = np.asarray(taken.value + 1)
+            if not math.isfinite(history[-1]):
+                _go_back(history, kept, recent)
+                break
+            bar.set_postfix_str(f"loss {history[-1]:.4g}", refresh=False)
+            bar.update()
+    except KeyboardInterrupt:
+        history.stopped = "interrupted"
+    finally:
+        bar.close()
+    return history
+
+
+@atomic
+def _prepare(
+    loss: Variable, feed: Any, optimizer: Any, batch_size: int | None, shuffle: bool
+) -> tuple[Variable, Variable, _Batches]:
+    """The update to fetch, the count of its steps so far, and the data."""
+    is_update = isinstance(loss, Variable) and loss.op and loss.op.definition is ops.update
+    can_minimize = hasattr(optimizer, "minimize") and not isinstance(optimizer, type)
+    if not (optimizer is None if is_update else can_minimize):
+        raise Error(
+            "train takes a loss with an optimizer, or else the update that `minimize` returned.",
+            "Write `fl.train(loss, feed, fl.optimizer.Adam(1e-2), epochs=10)`.",
+        )
+    update = loss if is_update else optimizer.minimize(loss)
+    # The count is state, so a loaded program goes on with the same order and schedule.
+    with update.program.building(scope=()):
+        taken = state("train@STEPS", 0, (), "int64")
+    return update, taken, _Batches(update.program, feed, batch_size, shuffle)
+
+
+def _go_back(
+    history: History, kept: list[Variable], recent: deque[tuple[list[Any], int, dict[str, Any]]]
+) -> None:
+    """Undo the step whose loss was not finite, and the one before if its gradient was not."""
+    spoiled = not all(np.isfinite(to_host(array)).all() for array in recent[-1][0])
+    arrays, kept[0].program.runs, history.feed = recent[0 if spoiled else -1]
+    for variable, array in zip(kept, arrays, strict=True):
+        variable.stored = array
+    history.stopped = f"stopped by a loss of {history[-1]}"
+    warnings.warn(
+        f"The loss became {history[-1]} at step {len(history) - 1}, so training stopped. "
+        "`fl.diagnose(loss, history.feed)` shows why.",
+        RuntimeWarning,
+        stacklevel=3,
+    )
