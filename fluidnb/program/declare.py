@@ -138,8 +138,6 @@ def _declare(program: Program, name: str, type: Type, kind: Kind) -> Variable:
                 "Choose another name, or start afresh with `with fl.Program() as program:`.",
             )
         raise Error(f"`{name}` already names a value in this program.", "Choose another name.")
-    widest = program.float_dtype
-    if type.dtype.kind == "f" and (widest is None or type.dtype.itemsize > widest.itemsize):
-        program.float_dtype = type.dtype
-        program.changed(setattr, program, "float_dtype", widest)
-    return program.blocks[0].add_variable(name, type, kind)
+    variable = program.blocks[0].add_variable(name, type, kind)
+    program.widen_floats(variable)
+    return variable

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 
 from fluidnb.program.block import Attrs, Block, Operator
 from fluidnb.program.source import Source
@@ -13,11 +13,15 @@ from fluidnb.program.variable import Variable
 if TYPE_CHECKING:
     from fluidnb.registry import OpDef
 
+DecisionKind: TypeAlias = Literal[
+    "seed", "rule", "unbroadcast", "sum", "zeros", "skip", "enter", "leave"
+]
+
 
 class Decision(NamedTuple):
     """One step of backward generation. "enter" and "leave" bracket a sub-block's steps."""
 
-    kind: Literal["seed", "rule", "unbroadcast", "sum", "zeros", "skip", "enter", "leave"]
+    kind: DecisionKind
     op: Operator | None  # the forward op concerned
     added: tuple[Operator, ...]
     reason: str

@@ -123,6 +123,14 @@ class Program:
         self.version += 1
         journal.on_failure(undo, *arguments)
 
+    def widen_floats(self, declared: Variable) -> None:
+        """Make the default for new floats as wide as this data, parameter or state."""
+        widest = self.float_dtype
+        is_wider = widest is None or declared.dtype.itemsize > widest.itemsize
+        if declared.is_float and declared.kind != "constant" and is_wider:
+            self.float_dtype = declared.dtype
+            self.changed(setattr, self, "float_dtype", widest)
+
     def count(self, stem: str) -> int:
         number = self.counters.get(stem, 0)
         self.counters[stem] = number + 1
@@ -184,6 +192,7 @@ class Program:
 class Scratch(Program):
     """A program of our own making: a traced kernel or rule, or a lowered program."""
 
+    SIZE_PREFIX = "?inner"
     _sizes = itertools.count()
 
     def __init__(self, host: Program | None = None) -> None:
@@ -197,7 +206,7 @@ class Scratch(Program):
 
     def fresh_size(self) -> Dim:
         # Bodies are inlined into their host, so their sizes must not share its names.
-        return Dim(f"?inner{next(self._sizes)}")
+        return Dim(f"{self.SIZE_PREFIX}{next(self._sizes)}")
 
 
 def open_program(needed_by: str) -> Program:

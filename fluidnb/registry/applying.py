@@ -24,13 +24,13 @@ def apply(definition: OpDef, operands: Sequence[Any], attrs: Attrs) -> Any:
     inputs = _inputs(definition, operands, program)
     try:
         try:
-            types, multiple = _infer(definition, inputs, attrs, program)
+            types, multiple = infer(definition, inputs, attrs, program)
         except ShapeError:
             # `x[:2]` has min(batch, 2) rows. Where only 2 will do, the run checks that it has.
             if all(when_large(size) == size for v in inputs for size in v.shape):
                 raise
             inputs = [assume_large(v) for v in inputs]
-            types, multiple = _infer(definition, inputs, attrs, program)
+            types, multiple = infer(definition, inputs, attrs, program)
     except Error as error:
         error.blame([v for v in inputs if v.kind != "constant" or v.shape], source)
         raise
@@ -58,7 +58,7 @@ def _inputs(definition: OpDef, operands: Sequence[Any], program: Program) -> Seq
     return kept + promote(operands[definition.conditions :], program, definition.promote)
 
 
-def _infer(
+def infer(
     definition: OpDef, inputs: Sequence[Variable], attrs: Attrs, program: Program
 ) -> tuple[list[Type], bool]:
     """The outputs' types, and whether the op returns them as a tuple."""

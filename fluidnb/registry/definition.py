@@ -68,7 +68,7 @@ class OpDef:
         ]
         self.defaults: Attrs = {p.name: p.default for p in named if p.name not in self.input_names}
         self.variadic = any(p.kind is p.VAR_POSITIONAL for p in parameters)
-        self._any_keyword = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        self.takes_any_attribute = any(p.kind is p.VAR_KEYWORD for p in parameters)
 
     @property
     def current(self) -> OpDef:
@@ -134,7 +134,7 @@ class OpDef:
             else:
                 given[name] = kwargs.pop(name)
         for name in kwargs:
-            if name not in self.defaults and not self._any_keyword:
+            if name not in self.defaults and not self.takes_any_attribute:
                 raise self._misuse(f"got `{name}`", suggest(name, self.defaults))
         attrs = self.defaults | given | kwargs
         for name, value in attrs.items():
@@ -167,6 +167,8 @@ def _settled(value: Any) -> Any:
     """An attribute in plain form, out of reach of the caller's later edits."""
     if type(value) in (list, tuple):
         return tuple(map(_settled, value))
+    if type(value) is dict:
+        return {key: _settled(item) for key, item in value.items()}
     if isinstance(value, np.ndarray):
         return value.copy()
     return value.item() if isinstance(value, np.generic) else value

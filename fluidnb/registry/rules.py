@@ -77,7 +77,7 @@ def rule_line(rule: Function | None) -> Source | None:
     line = definition_line(getattr(rule, "func", rule))
     if rule is None or (line and line.code and is_ours(line.code)):
         return None
-    return line or Source(repr(rule), 0)
+    return line or Source(type(rule).__name__, 0)
 
 
 class TracedRule(NamedTuple):
