@@ -6,7 +6,7 @@ from typing import Any
 from fluidnb import ops
 from fluidnb.backward.paths import Cut, Stops, find_cut, find_paths
 from fluidnb.backward.sweep import Sweep
-from fluidnb.program import BackwardPass, GradientError, Program, Variable, atomic
+from fluidnb.program import BackwardPass, GradientError, Operator, Program, Variable, atomic
 from fluidnb.program.errors import called
 from fluidnb.program.program import program_of, require_visible
 from fluidnb.program.source import user_line
@@ -92,6 +92,7 @@ def generate(loss: Variable, targets: Sequence[Variable], stops: Stops) -> Backw
         with program:
             sweep = Sweep(record, stops)
             forward = [op for block in reversed(visible) for op in block.ops]
+            _require_replayable(forward, record)
             seed = sweep.declare(f"{loss.name}@GRAD", loss)
             attrs = {"shape": loss.shape, "value": 1.0, "dtype": loss.dtype}
             added = sweep.emit(ops.fill_constant, (), [seed], attrs, None)
@@ -102,6 +103,19 @@ def generate(loss: Variable, targets: Sequence[Variable], stops: Stops) -> Backw
         program.passes.append(record)
         program.changed(program.passes.pop)
     return record
+
+
+def _require_replayable(forward: Sequence[Operator], record: BackwardPass) -> None:
+    """A mask depends on the time step, so a grad op inside a step cannot redraw an outer one."""
+    for op in forward if record.block.parent else ():
+        if op.block is not record.block and not record.path.isdisjoint(op.outputs):
+            inner = [op, *(o for block in op.blocks for o in block.walk())]
+            if any(o.type.startswith("dropout") and o.definition.builtin for o in inner):
+                raise GradientError(
+                    "A gradient taken inside a step or a branch cannot pass through a dropout "
+                    f"outside it ({op.source}).",
+                    "Move the dropout inside, or take the gradient for the dropout's result.",
+                )
 
 
 def _retire_if_stale(record: BackwardPass) -> None:

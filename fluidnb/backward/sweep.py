@@ -19,10 +19,10 @@ from fluidnb.registry import OpDef
 from fluidnb.registry.definition import Function
 from fluidnb.registry.kernels import freeze, inspect_kernel
 from fluidnb.registry.rules import (
+    can_change,
     digest,
     overrides_in_force,
     rule_in_force,
-    rule_line,
     trace_rule,
     using_overrides,
 )
@@ -211,7 +211,7 @@ class Sweep:
                 error.blame(op.inputs, op.source)
                 raise
             if not sealed:
-                mark = digest(traced) if rule_line(rule) else ""
+                mark = digest(traced) if can_change(op.definition) else ""
                 overridden = op.definition.current in overrides_in_force()
                 use = RuleUse(op.definition, inputs, outputs, op.attrs, mark, overridden)
                 self.record.rules.append(use)

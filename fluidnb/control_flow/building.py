@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from fluidnb import ops
+import numpy as np
+
 from fluidnb.control_flow.loop import RECURRENT, WHILE_LOOP
 from fluidnb.control_flow.nesting import (
     as_condition,
@@ -16,12 +17,13 @@ from fluidnb.control_flow.nesting import (
     result_of,
 )
 from fluidnb.control_flow.padding import Padding
+from fluidnb.control_flow.retyping import settle_states
 from fluidnb.ops.shapes import require_count, variables
-from fluidnb.program import Block, Operator, ShapeError, Size, Type, Variable, atomic
+from fluidnb.program import Block, ShapeError, Size, Type, Variable, atomic
 from fluidnb.program.errors import called
 from fluidnb.program.program import program_of
 from fluidnb.program.source import user_line
-from fluidnb.registry import builtin_ops
+from fluidnb.registry import OpDef
 from fluidnb.registry.applying import assume_large
 from fluidnb.registry.operands import as_variable
 
@@ -42,6 +44,8 @@ def recurrent(
     variable or a tuple. With `lengths`, axis 0 within a step is the batch: past a row's length
     its state stands still, its outputs are zero, and its padding reaches no value or gradient.
     """
+    if not isinstance(reverse, bool | np.bool_ | int):
+        raise ShapeError(f"`reverse` is True or False, but got {reverse!r}.")
     program = program_of([*leaves(inputs), *leaves(initial_states), lengths], "recurrent")
     with program:
         sequences = [as_variable(v, program) for v in leaves(inputs)]
@@ -66,6 +70,11 @@ def recurrent(
             if padding:
                 following, results = padding.leave(block, following, results)
             block.outputs = following + results
+            if not block.outputs:
+                raise ShapeError(
+                    "A step returns an output or a state, but this one gave neither.",
+                    "Return `output, None` from a step that has no state.",
+                )
         require_fixed_sizes(block)
         stacks = [Type((length, *v.shape), v.dtype) for v in results]
         attrs = {"length": length, "states": len(initial), "reverse": bool(reverse)}
@@ -128,38 +137,25 @@ def _next_states(block: Block, returned: Any, initial: Any) -> list[Variable]:
             f"but has {outline(returned)}.",
             "Return a next value for each part of the state, in the same order.",
         )
-    following = []
-    for place, value in enumerate(leaves(returned)):
-        state = block.inputs[place]
-        new = result_of(value, block, like=state)
+    pairs = zip(leaves(returned), block.inputs, strict=False)
+    following = [result_of(value, block, like=state) for value, state in pairs]
+    settle_states(block, following)
+    for place, (new, state) in enumerate(zip(following, block.inputs, strict=False)):
         if new.shape != state.shape:
-            new = assume_large(new)
-        if state.weak and new.is_float and new.dtype.itemsize < state.dtype.itemsize:
-            state = _narrow(block, place, new)
+            new = following[place] = assume_large(new)
         if new.type != state.type:
+            part = f" (part {place} of it)" if len(following) > 1 else ""
             raise ShapeError(
-                f"The next state must match the initial one, {state.type}, but `{called(new)}` "
-                f"is {new.type}.",
+                f"The next state{part} must match the initial one, {state.type}, but "
+                f"`{called(new)}` is {new.type}.",
                 "Give the initial state the shape and dtype that the step returns.",
                 offenders=[new],
             )
-        following.append(new)
     return following
 
 
-def _narrow(block: Block, place: int, like: Variable) -> Variable:
-    """Carry a state that began as plain `zeros` in the dtype that the step returns for it."""
-    wide = block.inputs[place]
-    name = block.program.fresh_name("state")
-    state = block.inputs[place] = block.add_variable(name, Type(wide.shape, like.dtype), "input")
-    wide.kind = "result"
-    cast = Operator(block, builtin_ops["cast"], [state], [wide], {"dtype": wide.dtype}, user_line())
-    block.ops.insert(0, cast)
-    return state
-
-
 def _append_loop(
-    definition: Any,
+    definition: OpDef,
     blocks: list[Block],
     initial: Sequence[Variable],
     operands: Sequence[Variable],
@@ -169,10 +165,7 @@ def _append_loop(
     step = blocks[-1]
     outer = step.program.current_block
     states = step.inputs[: len(initial)]
-    initial = [
-        v if v.dtype == s.dtype else ops.cast(v, s.dtype)
-        for v, s in zip(initial, states, strict=True)
-    ]
+    initial = [as_variable(v, step.program, s.dtype) for v, s in zip(initial, states, strict=True)]
     outputs = outer.add_results(definition.type, [*(v.type for v in states), *stacks])
     for output, result in zip(outputs, step.outputs, strict=True):
         output.weak = result.weak

@@ -34,7 +34,7 @@ class ConditionDef(BlockOpDef):
         return ConditionDef(f"{self.type}_grad", forward=self)
 
     def sources(self, op: Operator, variable: Variable) -> Sequence[Variable]:
-        return [branch.outputs[op.outputs.index(variable)] for branch in op.blocks]
+        return [branch.outputs[variable.place_in(op.outputs)] for branch in op.blocks]
 
     def controls(self, op: Operator) -> Sequence[Variable]:
         return op.inputs[:1]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -46,20 +46,22 @@ class Loop:
 
     def stacked(self, variable: Variable) -> Variable:
         """A step variable's values over time: an output that the loop gains on first use."""
+        return self.all_stacked([variable])[0]
+
+    def all_stacked(self, variables: Collection[Variable]) -> list[Variable]:
         op, step = self.op, self.step
-        for piece, sequence in zip(self.slices, self.sequences, strict=True):
-            if piece is variable:
-                return sequence
-        for stack in op.outputs:
-            if stack.origin is variable:
-                return stack
-        type = Type((self.length, *variable.shape), variable.dtype)
-        stack = op.block.add_variable(f"{variable.name}@STEPS", type)
-        stack.op, stack.origin = op, variable
+        stacks = {stack.origin: stack for stack in op.outputs}
+        stacks.update(zip(self.slices, self.sequences, strict=True))
+        new = [v for v in dict.fromkeys(variables) if v not in stacks]
+        for variable in new:
+            type = Type((self.length, *variable.shape), variable.dtype)
+            stack = stacks[variable] = op.block.add_variable(f"{variable.name}@STEPS", type)
+            stack.op, stack.origin = op, variable
         step.program.changed(setattr, op, "outputs", op.outputs)
         step.program.changed(setattr, step, "outputs", step.outputs)
-        op.outputs, step.outputs = Variables((*op.outputs, stack)), [*step.outputs, variable]
-        return stack
+        op.outputs = Variables((*op.outputs, *(stacks[v] for v in new)))
+        step.outputs = [*step.outputs, *new]
+        return [stacks[v] for v in variables]
 
 
 class LoopDef(BlockOpDef):
@@ -70,7 +72,7 @@ class LoopDef(BlockOpDef):
     def sources(self, op: Operator, variable: Variable) -> Sequence[Variable]:
         count, step = op.attrs["states"], op.blocks[-1]
         is_output = variable.op is op
-        place = (op.outputs if is_output else Variables(variable.block.inputs)).index(variable)
+        place = variable.place_in(op.outputs if is_output else variable.block.inputs)
         if place < count:
             return op.inputs[place], step.outputs[place]
         return [step.outputs[place] if is_output else op.inputs[place]]
@@ -157,7 +159,7 @@ def _read_step_scopes(block: Block, loop: Loop) -> list[Variable]:
             piece = slices[variable] = block.add_input(f"{variable.name}@STEP", variable.type)
             piece.origin = variable
     substitute(block, slices)
-    return [loop.stacked(variable) for variable in slices]
+    return loop.all_stacked(slices)
 
 
 RECURRENT = register(LoopDef("recurrent"))

@@ -47,7 +47,12 @@ def call(function: Callable[..., Any], usage: str, *arguments: Any) -> Any:
     try:
         named = inspect.signature(function).bind(*arguments).arguments
     except TypeError as cause:
-        raise Error(f"Expected a function `{usage}`, but: {cause}.") from None
+        if callable(function):
+            problem = f"`{getattr(function, '__name__', function)}` cannot be called so: {cause}"
+            remedy = "A state or an input of several parts arrives as one tuple."
+        else:
+            problem, remedy = f"got {function!r}", "Pass the function itself, or a lambda."
+        raise Error(f"Expected a function `{usage}`, but {problem}.", remedy) from None
     for name, argument in named.items():
         if isinstance(argument, Variable):
             argument.label = name

@@ -11,7 +11,7 @@ import numpy as np
 from fluidnb.program.dims import Dim, Shape, as_shape, show_shape
 from fluidnb.program.errors import Error, ShapeError
 from fluidnb.program.journal import atomic
-from fluidnb.program.program import Program, open_program
+from fluidnb.program.program import Program, Scratch, open_program
 from fluidnb.program.types import FLOAT32, Array, Type, as_array, as_dtype, convert
 from fluidnb.program.variable import Kind, Variable
 
@@ -58,9 +58,11 @@ def parameter(
     name = program.scoped(name)
     if value is None:
         if shape is None:
-            raise ShapeError(f"The parameter `{name}` needs a shape or a value.")
-        key = int.from_bytes(hashlib.sha256(name.encode()).digest()[:8])
-        value = initializer(np.random.default_rng([program.seed, key]), _fixed(name, shape))
+            raise ShapeError(
+                f"The parameter `{name}` needs a shape or a value.",
+                f'Write `fl.parameter("{name}", (rows, columns))`, or pass `value=`.',
+            )
+        value = _initial_value(program, name, _fixed(name, shape), initializer)
     elif dtype is None and hasattr(value, "dtype"):
         given = as_array(value, f"The value of `{name}`").dtype
         dtype = given if given.kind == "f" else None
@@ -87,6 +89,19 @@ def name_scope(name: str) -> Iterator[None]:
     program.scoped(name)
     with program.building(scope=(*program.scope, name)):
         yield
+
+
+def _initial_value(
+    program: Program, name: str, shape: tuple[int, ...], initializer: Initializer
+) -> Array:
+    key = int.from_bytes(hashlib.sha256(name.encode()).digest()[:8])
+    try:
+        return initializer(np.random.default_rng([program.seed, key]), shape)
+    except (MemoryError, TypeError, ValueError) as cause:
+        raise ShapeError(
+            f"`{name}`, of shape {show_shape(shape)}, cannot be initialised: {cause}",
+            "Check its sizes. An initializer is called as `initializer(random, shape)`.",
+        ) from cause
 
 
 def _fixed(name: str, shape: Any) -> tuple[int, ...]:
@@ -128,6 +143,11 @@ def _declare_stored(
 
 
 def _declare(program: Program, name: str, type: Type, kind: Kind) -> Variable:
+    if isinstance(program, Scratch):
+        raise Error(
+            f"`{name}` cannot be declared inside a kernel or a gradient rule.",
+            "Declare it outside, and make it an input of the op.",
+        )
     if (existing := program.variables.get(name)) is not None:
         if (existing.kind, existing.type) == (kind, type):
             return existing
@@ -137,7 +157,9 @@ def _declare(program: Program, name: str, type: Type, kind: Kind) -> Variable:
                 f"so it cannot be {kind} {type}.",
                 "Choose another name, or start afresh with `with fl.Program() as program:`.",
             )
-        raise Error(f"`{name}` already names a value in this program.", "Choose another name.")
+        if existing.kind == "result" and existing.label is not None:
+            raise Error(f"`{name}` already names a value in this program.", "Choose another name.")
+        program.rename(existing, f"{name}#1")  # a generated name gives way to a chosen one
     variable = program.blocks[0].add_variable(name, type, kind)
     program.widen_floats(variable)
     return variable

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from math import prod
@@ -12,7 +11,8 @@ from typing import Any, TypeAlias
 from fluidnb.program import hooks
 from fluidnb.program.errors import ShapeError
 
-_EVALUATE: dict[str, Callable[[int, int], int]] = {"//": operator.floordiv, "min": min}
+MAX_RANK = 64  # NumPy's limit
+MAX_EXPRESSION = 20_000  # characters; an expression can double with each op that derives it
 
 
 def _arithmetic(
@@ -26,7 +26,7 @@ def _arithmetic(
         if exact and isinstance(other, Dim | Integral):
             other = as_size(other)
             return exact(other, self) if swap else exact(self, other)
-        return getattr(hooks.ops, op)(*((other, self) if swap else (self, other)))
+        return hooks.op(op)(*((other, self) if swap else (self, other)))
 
     return method
 
@@ -38,6 +38,7 @@ def _add(a: Size, b: Size) -> Size:
 
 
 def _multiply(a: Size, b: Size) -> Size:
+    _require_short(len(terms_of(a)) * len(terms_of(b)))
     total: Counter[tuple[Dim, ...]] = Counter()
     for left, m in terms_of(a).items():
         for right, n in terms_of(b).items():
@@ -49,7 +50,17 @@ def _subtract(a: Size, b: Size) -> Size:
     return _add(a, _multiply(b, -1))
 
 
+def _require_short(length: int) -> None:
+    if length > MAX_EXPRESSION:
+        raise ShapeError(
+            f"A size is derived by a formula of over {MAX_EXPRESSION:,} characters, the limit.",
+            "Declare the axis with a number in place of a name.",
+        )
+
+
 def _floor_divide(a: Size, b: Size) -> Size:
+    if b == 0:
+        raise ShapeError(f"The size {a} cannot be divided by 0.")
     if isinstance(b, int):
         whole = from_terms({f: n // b for f, n in terms_of(a).items() if not f or n % b == 0})
         rest = _subtract(a, _multiply(whole, b))
@@ -80,6 +91,7 @@ class Dim(str):
     def __new__(
         cls, text: str, terms: Terms | None = None, call: tuple[str, Size, Size] | None = None
     ) -> Dim:
+        _require_short(len(text))
         self = super().__new__(cls, text)
         self.terms = terms or {(self,): 1}
         self.call = call
@@ -101,9 +113,11 @@ class Dim(str):
     __floordiv__ = _arithmetic("floor_divide", _floor_divide)
     __rfloordiv__ = _arithmetic("floor_divide", _floor_divide, swap=True)
     __mod__ = _arithmetic("remainder", _remainder)
+    __rmod__ = _arithmetic("remainder", _remainder, swap=True)
     __truediv__ = _arithmetic("divide")
     __rtruediv__ = _arithmetic("divide", swap=True)
     __pow__ = _arithmetic("power")
+    __rpow__ = _arithmetic("power", swap=True)
     __lt__ = _arithmetic("less")
     __le__ = _arithmetic("less_equal")
     __gt__ = _arithmetic("greater")
@@ -122,7 +136,10 @@ class Dim(str):
     __index__ = __float__ = __int__
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
-        return getattr(hooks.ops, ufunc.__name__)(*inputs, **options)
+        exact = _EXACT.get(ufunc.__name__)  # `np.int64(2) * batch` arrives here
+        if exact and all(isinstance(operand, Dim | Integral) for operand in inputs):
+            return exact(*map(as_size, inputs))
+        return hooks.op(ufunc.__name__)(*inputs, **options)
 
     def __deepcopy__(self, memo: object) -> Dim:
         return self
@@ -167,11 +184,36 @@ def smaller(a: Size, b: Size) -> Size:
             return b
         if all(n <= 0 for n in gap.values()):
             return a
+    for size, bound in ((a, b), (b, a)):
+        if isinstance(bound, int) and bound >= 0 and (trimmed := _as_trimmed(size)):
+            whole, cut = trimmed  # without this, each `x[1:]` of a chain doubles the formula
+            return smaller(whole, cut + bound) - smaller(whole, cut)
     return _call("min", *sorted((a, b), key=str, reverse=True))
 
 
+def _as_trimmed(size: Size) -> tuple[Size, int] | None:
+    """(whole, cut), if the size is `whole - min(whole, cut)`."""
+    for factors, n in terms_of(size).items():
+        if n == -1 and len(factors) == 1 and (call := factors[0].call) and call[0] == "min":
+            for whole, cut in (call[1:], call[:0:-1]):
+                if isinstance(cut, int) and whole == size + factors[0]:
+                    return whole, cut
+    return None
+
+
+_EXACT: dict[str, Callable[[Size, Size], Size]] = {
+    "add": _add,
+    "subtract": _subtract,
+    "multiply": _multiply,
+    "floor_divide": _floor_divide,
+    "remainder": _remainder,
+    "minimum": smaller,
+    "maximum": lambda a, b: a + b - smaller(a, b),
+}
+
+
 def rebuild_call(function: str, a: Size, b: Size) -> Size:
-    return smaller(a, b) if function == "min" else a // b
+    return smaller(a, b) if function == "min" else _floor_divide(a, b)
 
 
 def when_large(size: Size) -> Size:
@@ -208,7 +250,10 @@ def evaluate(value: Any, sizes: Mapping[str, int]) -> Any:
         if value in sizes:
             return sizes[value]
         if value.call:
-            return _EVALUATE[value.call[0]](*evaluate(value.call[1:], sizes))
+            a, b = evaluate(value.call[1:], sizes)
+            if value.call[0] == "//" and b == 0:
+                raise ShapeError(f"The size {value} divides by {value.call[2]}, which is 0 here.")
+            return min(a, b) if value.call[0] == "min" else a // b
         if value.is_name:
             raise KeyError(value)
         return sum(n * prod(evaluate(factors, sizes)) for factors, n in value.terms.items())
@@ -228,7 +273,8 @@ def as_size(size: object) -> Size:
         return Dim(size)
     raise ShapeError(
         f'A size is a whole number or a name such as "batch", but got {size!r}.',
-        "For a derived size, compute with a shape: `2 * x.shape[0]`.",
+        "For a size that varies, use a name; to derive one, compute with a shape: "
+        "`2 * x.shape[0]`.",
     )
 
 
@@ -236,6 +282,8 @@ def as_shape(shape: Any, *, allow_inferred: bool = False) -> Shape:
     """A shape as the user typed it; `allow_inferred` admits reshape's -1."""
     is_sequence = isinstance(shape, tuple | list) or getattr(shape, "ndim", 0) == 1
     sizes = tuple(map(as_size, shape if is_sequence else (shape,)))
+    if len(sizes) > MAX_RANK:
+        raise ShapeError(f"A shape has at most {MAX_RANK} axes, but this one has {len(sizes)}.")
     if any(isinstance(size, int) and size < -allow_inferred for size in sizes):
         raise ShapeError(
             f"A size cannot be negative, but the shape is {show_shape(sizes)}.",

@@ -6,7 +6,8 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, Self
+from numbers import Integral
+from typing import Any, NoReturn, Self
 
 from fluidnb.program import hooks, journal
 from fluidnb.program.block import Block, Role
@@ -30,20 +31,20 @@ class Program:
     """
 
     def __init__(self, seed: int = 0) -> None:
-        if not hasattr(seed, "__index__") or not 0 <= seed < 2**64:
+        if not isinstance(seed, Integral) or not 0 <= int(seed) < 2**64:
             raise Error(f"A seed is a whole number from 0 to 2**64 - 1, but got {seed!r}.")
-        self.seed = int(seed)
-        self.runs = 0  # the runs that drew random numbers
-        self.blocks = [Block(self, 0, None)]
+        self.seed: int = int(seed)
+        self.runs: int = 0  # the runs that drew random numbers
+        self.blocks: list[Block] = [Block(self, 0, None)]
         self.variables: dict[str, Variable] = {}
         self.passes: list[BackwardPass] = []
         self.counters: dict[str, int] = {}
         self.declarations: dict[str, str] = {}  # a digest of each parameter's first value
         self.float_dtype: DType | None = None  # the widest declared: the default for new floats
-        self.version = 0  # grows with every change to the structure
+        self.version: int = 0  # grows with every change to the structure
         self.cache: dict[Any, Any] = {}  # what later layers derive from it: bodies, plans
         # Where and how the next op is added.
-        self.current_block = self.blocks[0]
+        self.current_block: Block = self.blocks[0]
         self.scope: tuple[str, ...] = ()
         self.role: Role = "forward"
 
@@ -76,6 +77,7 @@ class Program:
                     "If the cell that builds the program ran again, run the cell that makes "
                     "this variable again too.",
                 )
+            _require_kept(item)
             return item
         if not isinstance(item, str):
             raise error(
@@ -110,6 +112,20 @@ class Program:
 
     def _ipython_display_(self) -> None:
         hooks.views().show(self)
+
+    def __deepcopy__(self, memo: object = None) -> Program:
+        from fluidnb.program.copying import copy_program  # it imports this module
+
+        copy = copy_program(self).program
+        for variable in copy.variables.values():
+            if variable.kind in ("parameter", "state"):
+                variable.value = variable.value  # the setter copies
+        return copy
+
+    __copy__ = __deepcopy__
+
+    def __reduce__(self) -> NoReturn:
+        raise Error("A program cannot be pickled.", "Use fl.save and fl.load.")
 
     def __str__(self) -> str:
         return show_program(self)
@@ -235,17 +251,28 @@ def program_of(operands: Iterable[object], needed_by: str) -> Program:
                 "its own arguments.",
                 offenders=(variables[0], variable),
             )
+        _require_kept(variable)
         if variable.block is not program.current_block:
             require_visible(variable, program.current_block, needed_by)
     return program
 
 
+def _require_kept(variable: Variable) -> None:
+    if variable.block.program.variables.get(variable.name) is not variable:
+        raise Error(
+            f"`{called(variable)}` was made in a call that failed, so it is not in the program.",
+            "Run the line that makes it again.",
+        )
+
+
 def require_visible(variable: Variable, block: Block, needed_by: str) -> None:
     if variable.block.parent and variable.block not in block.lineage():
         owner = variable.block.owner
-        inside = f"the {owner.type} of {owner.source}" if owner else "a step or a branch"
+        inside = "a step or a branch"
+        if owner is not None:
+            inside = f"the {owner.type} of {owner.source.place}, line {owner.source.line}"
         raise Error(
-            f"{needed_by} cannot read `{called(variable)}`, which exists only inside {inside}",
+            f"{needed_by} cannot read `{called(variable)}`, which exists only inside {inside}.",
             "Return it from the step or the branch as an output, or read it from fl.trace.",
             offenders=[variable],
         )

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from math import prod
+from numbers import Number
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeAlias
 
 from fluidnb.program import hooks
-from fluidnb.program.dims import Shape, Size, show_shape
+from fluidnb.program.dims import Dim, Shape, Size, show_shape
 from fluidnb.program.errors import Error, ShapeError, called
 from fluidnb.program.types import Array, DType, Type, convert, to_host
 
@@ -19,19 +20,9 @@ if TYPE_CHECKING:
 Kind: TypeAlias = Literal["data", "parameter", "state", "constant", "input", "result"]
 
 
-def _op(name: str) -> Any:
-    function = getattr(hooks.ops, name, None)
-    if function is None:
-        raise Error(
-            f"NumPy's `{name}` has no op, so it cannot take a variable.",
-            "Write it with fluidnb's ops, or define an op for it with @fl.op.",
-        )
-    return function
-
-
 def _method(name: str) -> Callable[..., Variable]:
     def method(self: Variable, *args: Any, **kwargs: Any) -> Variable:
-        result: Variable = _op(name)(self, *args, **kwargs)
+        result: Variable = hooks.op(name)(self, *args, **kwargs)
         return result
 
     method.__doc__ = f"The same as `fl.{name}` on this variable."
@@ -39,13 +30,18 @@ def _method(name: str) -> Callable[..., Variable]:
 
 
 def _reflected(name: str) -> Callable[[Variable, Any], Variable]:
-    return lambda self, other: _op(name)(other, self)
+    return lambda self, other: hooks.op(name)(other, self)
+
+
+def _is_operand(value: object) -> bool:
+    return isinstance(value, Dim | Number | list | tuple) or hasattr(value, "__array__")
 
 
 class Variable:
     """A value in a program, assigned once: data, a parameter, a constant or an op's result."""
 
     __slots__ = (
+        "_place",
         "block",
         "dtype",
         "kind",
@@ -60,6 +56,7 @@ class Variable:
     )
 
     def __init__(self, block: Block, name: str, type: Type, kind: Kind) -> None:
+        self._place = 0
         self.block = block
         self.name = name
         self.shape: Shape = type.shape
@@ -120,11 +117,21 @@ class Variable:
                 "Fetch it with Executor.run, or read it from fl.trace.",
             )
 
+    def place_in(self, siblings: Sequence[Variable]) -> int:
+        """Its index among its op's outputs or its block's inputs, without a search each time."""
+        if self._place >= len(siblings) or siblings[self._place] is not self:
+            for place, sibling in enumerate(siblings):
+                sibling._place = place
+            assert siblings[self._place] is self
+        return self._place
+
     def named(self, name: str) -> Variable:
         """Rename an op's result, for fetching and for the views. A name in use gets a suffix."""
         if self.kind != "result":
             raise Error(f"`{self.name}` is not an op's result, so it keeps its declared name.")
-        self.program.rename(self, self.program.scoped(name))
+        if (scoped := self.program.scoped(name)) != self.name:
+            self.program.rename(self, scoped)
+        self.program.changed(setattr, self, "label", self.label)
         self.label = name
         return self
 
@@ -154,12 +161,10 @@ class Variable:
     ravel = flatten = _method("ravel")
 
     def __eq__(self, other: object) -> Any:
-        return NotImplemented if other is None or type(other) is str else _op("equal")(self, other)
+        return hooks.op("equal")(self, other) if _is_operand(other) else NotImplemented
 
     def __ne__(self, other: object) -> Any:
-        if other is None or type(other) is str:
-            return NotImplemented
-        return _op("not_equal")(self, other)
+        return hooks.op("not_equal")(self, other) if _is_operand(other) else NotImplemented
 
     def __pos__(self) -> Variable:
         return self
@@ -182,10 +187,10 @@ class Variable:
         if "out" in options:
             self._refuse("written into a NumPy array", "Write `a = a + x` in place of `a += x`.")
         name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
-        return _op(name)(*inputs, **options)
+        return hooks.op(name)(*inputs, **options)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        return _op(function.__name__)(*args, **kwargs)
+        return hooks.op(function.__name__)(*args, **kwargs)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -208,13 +213,24 @@ class Variable:
             "Use fl.where or fl.cond to branch, `&` and `|` for logic, or `is not None`.",
         )
 
+    def __contains__(self, item: object) -> NoReturn:
+        self._refuse("searched with `in`", "Write `fl.any(x == value)`.")
+
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
         self._refuse(
             "used as a NumPy array or a Python number",
             "Use fluidnb's ops (fl.stack joins variables), or fetch it with Executor.run.",
         )
 
-    __float__ = __int__ = __index__ = __array__
+    __float__ = __int__ = __index__ = __round__ = item = tolist = numpy = __array__
+
+    def __format__(self, spec: str) -> str:
+        return self.__array__() if spec[-1:] in tuple("defg%") else format(repr(self), spec)
+
+    def __copy__(self, memo: object = None) -> Variable:
+        return self  # it is assigned once, so it is its own copy
+
+    __deepcopy__ = copy = __copy__
 
     def __setitem__(self, key: object, value: object) -> NoReturn:
         raise Error(

@@ -34,6 +34,11 @@ def apply(definition: OpDef, operands: Sequence[Any], attrs: Attrs) -> Any:
     except Error as error:
         error.blame([v for v in inputs if v.kind != "constant" or v.shape], source)
         raise
+    except (TypeError, ValueError, IndexError, ArithmeticError) as cause:
+        given = ", ".join(f"{name}={value!r}" for name, value in attrs.items()) or "these inputs"
+        raise ShapeError(
+            f"{definition.type} cannot take {given}: {cause}.", offenders=inputs
+        ) from cause
     block = program.current_block
     outputs = block.add_results(definition.type, types)
     block.append(definition, inputs, outputs, attrs, source)

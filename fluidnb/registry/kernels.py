@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import inspect
 from collections.abc import Callable, Hashable, Sequence
 from types import ModuleType
@@ -16,6 +17,9 @@ from fluidnb.registry.probing import probe
 
 if TYPE_CHECKING:
     from fluidnb.registry.definition import OpDef
+
+# What a kernel can test that answers differently for a variable than for its array.
+_SYMBOLIC = ("shape", "size", "isinstance", "hasattr", "type")
 
 
 class Inspection(NamedTuple):
@@ -46,7 +50,8 @@ def freeze(value: Any) -> Hashable:
         return value.dtype.str, value.shape, value.tobytes()
     if isinstance(value, float):
         return float, value.hex()
-    return type(value), value if isinstance(value, Hashable) else id(value)
+    kind: Any = type(value)
+    return kind, value if isinstance(value, Hashable) else id(value)
 
 
 def scratch_for(types: Sequence[Type], host: Program) -> Scratch:
@@ -61,7 +66,9 @@ def inspect_kernel(
     definition: OpDef, inputs: Sequence[Variable], attrs: Attrs, host: Program
 ) -> Inspection:
     types = [v.type for v in inputs]
-    key = (definition, *types, freeze(attrs), host.default_float)
+    key: tuple[Any, ...] = (definition, *types, freeze(attrs), host.default_float)
+    if not definition.builtin:  # a probe sees constants' values, and shapes may depend on them
+        key += (*(freeze(v.stored) for v in inputs if v.kind == "constant" and not v.is_float),)
     if (found := host.cache.get(key)) is None:
         if definition.builtin:
             found = _trace(definition, types, attrs, host)
@@ -102,7 +109,7 @@ def _inspect_users_kernel(
         return Inspection(declared, traced.multiple, None, seen.error if seen.broken else None)
     if not seen.fits(declared):
         return Inspection(seen.types, seen.multiple, None)
-    is_pure = seen.deterministic and not _reads_outer_data(definition.kernel, set())
+    is_pure = seen.deterministic and not _may_differ(definition.kernel, set())
     return Inspection(declared, traced.multiple, traced.body if is_pure else None)
 
 
@@ -113,8 +120,8 @@ def _is_closed(body: Block) -> bool:
     return own and known.issuperset(names_in(tuple(v.shape for v in body.outputs)))
 
 
-def _reads_outer_data(function: Any, seen: set[object]) -> bool:
-    """Whether a function reads a global or a closure's variable, which a trace would freeze."""
+def _may_differ(function: Any, seen: set[object]) -> bool:
+    """Whether a trace would freeze a global, a closure's variable, or a branch on a size."""
     if not inspect.isfunction(function):
         return not isinstance(function, ModuleType | np.ufunc)
     if function in seen:
@@ -124,6 +131,9 @@ def _reads_outer_data(function: Any, seen: set[object]) -> bool:
     for code in codes:
         codes += filter(inspect.iscode, code.co_consts)
     names = {name for code in codes for name in code.co_names}
+    branches = any("_IF_" in step.opname for code in codes for step in dis.get_instructions(code))
+    if branches and not names.isdisjoint(_SYMBOLIC):
+        return True
     outer = [function.__globals__[name] for name in names & function.__globals__.keys()]
     outer += [cell.cell_contents for cell in function.__closure__ or ()]
-    return any(_reads_outer_data(value, seen) for value in outer)
+    return any(_may_differ(value, seen) for value in outer)

@@ -17,6 +17,8 @@ def as_variable(operand: Any, program: Program, dtype: DType | None = None) -> V
     if isinstance(operand, Variable):
         if dtype is None or operand.dtype == dtype:
             return operand
+        if operand.kind == "constant" and operand.weak and dtype.kind == "f":
+            return as_variable(operand.stored, program, dtype)  # rounded once, from the original
         cast: Variable = hooks.ops.cast(operand, dtype)
         cast.weak = cast.is_float and (operand.weak or not operand.is_float)
         return cast

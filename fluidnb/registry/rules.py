@@ -9,6 +9,8 @@ from contextvars import ContextVar
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from fluidnb.program import (
     Attrs,
     BackwardPass,
@@ -40,7 +42,7 @@ _overrides: ContextVar[Mapping[OpDef, Function]] = ContextVar(
 def override_gradient(op: str | Function, rule: Function) -> Iterator[None]:
     """Use `rule(dy, y, *inputs, **attrs)` for an op in every backward pass generated inside."""
     targets = [lookup(op)]
-    if targets[0].type == "sum":  # the user means fl.sum, not the op that adds up gradients
+    if targets[0] is builtin_ops["sum"] and op is not targets[0]:  # fl.sum, not fl.add_n
         targets = [builtin_ops["reduce_sum"]]
     if isinstance(op, str) and (users := find(op, builtin=False)):
         targets.append(users)
@@ -145,6 +147,14 @@ def _accepted(rule: Function, attrs: Attrs) -> Attrs:
     return {name: value for name, value in attrs.items() if name in parameters}
 
 
+def _attr_word(value: Any) -> str:
+    if isinstance(value, np.ndarray):
+        return f"{value.dtype}{value.shape}{value.tobytes().hex()}"
+    if isinstance(value, tuple | dict):
+        return f"({' '.join(map(_attr_word, value.items() if type(value) is dict else value))})"
+    return getattr(value, "__qualname__", None) or show_attr(value)  # not a function's address
+
+
 def digest(traced: TracedRule) -> str:
     """Equal for rules that add the same ops, whatever their text."""
     numbers = {v: i for i, v in enumerate(traced.block.inputs)}
@@ -156,7 +166,7 @@ def digest(traced: TracedRule) -> str:
 
     def words(block: Block) -> Iterator[str]:
         for op in block.walk():
-            yield from (op.type, *map(word, op.inputs), *map(show_attr, op.attrs.values()))
+            yield from (op.type, *map(word, op.inputs), *map(_attr_word, op.attrs.values()))
             yield from map(word, (*op.outputs, *(v for b in op.blocks for v in b.outputs)))
             if op.body:
                 yield from words(op.body.block)
@@ -165,10 +175,15 @@ def digest(traced: TracedRule) -> str:
     return hashlib.sha256(re.sub(r"\?inner\d+", "?", text).encode()).hexdigest()[:32]
 
 
+def can_change(definition: OpDef) -> bool:
+    """Whether the rule in force is a user's or an override, and so needs a digest."""
+    return definition.current in _overrides.get() or bool(rule_line(definition.current.rule))
+
+
 def is_in_force(use: RuleUse) -> bool:
     """Whether a backward pass generated now would do what this use of a rule did."""
     rule = rule_in_force(use.definition)
-    if rule is None or rule_line(rule) is None:
+    if rule is None or not can_change(use.definition):
         return not use.digest
 
     def traced() -> str:
@@ -185,14 +200,19 @@ def is_in_force(use: RuleUse) -> bool:
 
 def require_fresh(backward: BackwardPass) -> None:
     """Refuse a pass that was built from a rule since changed. Overrides ended with their `with`."""
+    records = [backward]
+    for record in records:  # a second derivative rests on the rules of the first
+        earlier = {v.op.backward: None for v in record.path if v.op is not None}
+        records += [other for other in earlier if other is not None and other not in records]
     with using_overrides({}):
-        for use in backward.rules:
-            if not use.overridden and not is_in_force(use):
-                raise GradientError(
-                    f"{describe_rule(use.definition, use.definition.current.rule)} has changed "
-                    "since this gradient was generated.",
-                    f"Run this again, and fetch what it returns: {backward.source}",
-                )
+        for record in records:
+            for use in record.rules:
+                if not use.overridden and not is_in_force(use):
+                    rule = describe_rule(use.definition, use.definition.current.rule)
+                    raise GradientError(
+                        f"{rule} has changed since this gradient was generated.",
+                        f"Run this again, and fetch what it returns: {record.source}",
+                    )
 
 
 def is_in_place(op: str | Function) -> bool:
