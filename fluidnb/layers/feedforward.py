@@ -6,14 +6,15 @@ from fluidnb import ops
 from fluidnb.layers.initializers import glorot_uniform, normal, ones, zeros
 from fluidnb.layers.scoping import Activation, activated, layer, weights, width
 from fluidnb.ops.convolution import pair
+from fluidnb.ops.functions import function
 from fluidnb.ops.shapes import axes_of, axis_of, require_count, require_flag, require_rank
-from fluidnb.program import ShapeError, Variable, atomic
+from fluidnb.program import ShapeError, Variable
 from fluidnb.program.declare import Initializer, parameter, state
 
 _SMALL = normal(0.1)
 
 
-@atomic
+@function
 def fc(
     x: Any,
     size: int,
@@ -31,7 +32,7 @@ def fc(
         return activated(y, act)
 
 
-@atomic
+@function
 def embedding(
     ids: Any,
     rows: int,
@@ -48,7 +49,7 @@ def embedding(
         return ops.embedding(parameter("table", shape, dtype, initializer=initializer), ids)
 
 
-@atomic
+@function
 def conv2d(
     x: Any,
     filters: int,
@@ -73,7 +74,7 @@ def conv2d(
         return activated(ops.conv2d(x, weight, offsets, stride, padding, dilation, groups), act)
 
 
-@atomic
+@function
 def batch_norm(
     x: Any,
     act: Activation = None,
@@ -91,7 +92,7 @@ def batch_norm(
         return activated(ops.batch_norm(x, scale, bias, *running, axis, momentum, epsilon), act)
 
 
-@atomic
+@function
 def layer_norm(
     x: Any, *, axis: Any = -1, epsilon: float = 1e-5, name: str | None = None
 ) -> Variable:
@@ -104,7 +105,7 @@ def layer_norm(
         return ops.layer_norm(x, scale, bias, axis, epsilon)
 
 
-@atomic
+@function
 def multi_head_attention(
     x: Any,
     heads: int,

@@ -11,6 +11,7 @@ from fluidnb import ops
 from fluidnb.control_flow import recurrent
 from fluidnb.layers.initializers import uniform
 from fluidnb.layers.scoping import Activation, activated, layer, weights, width
+from fluidnb.ops.functions import function
 from fluidnb.ops.shapes import (
     require_count,
     require_flag,
@@ -18,7 +19,7 @@ from fluidnb.ops.shapes import (
     require_rank,
     require_shape,
 )
-from fluidnb.program import ShapeError, Variable, atomic
+from fluidnb.program import ShapeError, Variable
 from fluidnb.program.declare import name_scope
 
 # A state's parts: (h,) or (h, c).
@@ -72,21 +73,21 @@ def _both(state: Any) -> _State:
     return tuple(map(ops.constant, state))
 
 
-@atomic
+@function
 def rnn_cell(x: Any, h: Any, act: Activation = "tanh", *, name: str | None = None) -> Variable:
     """The next state of a plain RNN, for use inside a step. Its size is that of h."""
     with layer("rnn_cell", name, x, h) as x:
         return _rnn_step(x, ops.constant(h), act=act)[0]
 
 
-@atomic
+@function
 def gru_cell(x: Any, h: Any, *, name: str | None = None) -> Variable:
     """The next state of a GRU, for use inside a step. Its size is that of h."""
     with layer("gru_cell", name, x, h) as x:
         return _gru_step(x, ops.constant(h))[0]
 
 
-@atomic
+@function
 def lstm_cell(x: Any, state: Any, *, name: str | None = None) -> _State:
     """The next (h, c) of an LSTM, for use inside a step. Its size is that of the state."""
     with layer("lstm_cell", name, x) as x:
@@ -134,7 +135,7 @@ def _stacked(
     return x, tuple(ops.stack(parts) for parts in zip(*finals, strict=True))
 
 
-@atomic
+@function
 def rnn(
     x: Any,
     size: int,
@@ -155,7 +156,7 @@ def rnn(
         return outputs, h
 
 
-@atomic
+@function
 def gru(
     x: Any,
     size: int,
@@ -176,7 +177,7 @@ def gru(
         return outputs, h
 
 
-@atomic
+@function
 def lstm(
     x: Any,
     size: int,

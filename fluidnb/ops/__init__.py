@@ -1,5 +1,7 @@
 """The op library, a file per family. This module is also the `xp` that traced kernels get."""
 
+from operator import attrgetter
+
 from fluidnb.ops.activations import (
     brelu,
     elu,
@@ -9,8 +11,11 @@ from fluidnb.ops.activations import (
     hard_swish,
     leaky_relu,
     logsigmoid,
+    mish,
+    prelu,
     relu,
     relu6,
+    selu,
     sigmoid,
     silu,
     soft_relu,
@@ -37,7 +42,7 @@ from fluidnb.ops.arithmetic import (
     remainder,
     subtract,
 )
-from fluidnb.ops.convolution import avg_pool2d, conv2d, max_pool2d
+from fluidnb.ops.convolution import avg_pool2d, conv1d, conv2d, conv2d_transpose, max_pool2d
 from fluidnb.ops.creation import (
     arange,
     constant,
@@ -46,6 +51,7 @@ from fluidnb.ops.creation import (
     fill_zeros_like,
     full,
     full_like,
+    linspace,
     one_hot,
     ones,
     ones_like,
@@ -60,6 +66,7 @@ from fluidnb.ops.elementary import (
     arcsin,
     arctan,
     arctan2,
+    arctanh,
     ceil,
     cos,
     cosh,
@@ -90,6 +97,7 @@ from fluidnb.ops.indexing import (
     embedding,
     index,
     scatter_add,
+    segment_sum,
     slice_add,
     take,
     take_along_axis,
@@ -100,9 +108,8 @@ from fluidnb.ops.layout import (
     concatenate,
     expand_dims,
     expect_shape,
-    flip,
+    hstack,
     moveaxis,
-    pad,
     ravel,
     reshape,
     split,
@@ -110,11 +117,10 @@ from fluidnb.ops.layout import (
     stack,
     swapaxes,
     transpose,
-    tril,
-    triu,
     unbroadcast,
+    vstack,
 )
-from fluidnb.ops.linalg import dot, einsum, matmul, outer
+from fluidnb.ops.linalg import dot, einsum, matmul, outer, tensordot
 from fluidnb.ops.logic import (
     bitwise_and,
     bitwise_or,
@@ -135,12 +141,14 @@ from fluidnb.ops.logic import (
     logical_not,
     logical_or,
     logical_xor,
+    nan_to_num,
     not_equal,
     stop_gradient,
     where,
 )
 from fluidnb.ops.losses import (
     absolute_error,
+    accuracy,
     binary_cross_entropy,
     cross_entropy,
     hinge_loss,
@@ -154,13 +162,30 @@ from fluidnb.ops.losses import (
 from fluidnb.ops.normalization import (
     attention,
     batch_norm,
+    cosine_similarity,
+    group_norm,
     layer_norm,
     log_softmax,
     masked_softmax,
+    normalize,
+    rms_norm,
     softmax,
     standardize,
 )
-from fluidnb.ops.randomness import dropout
+from fluidnb.ops.randomness import dropout, random_normal, random_uniform
+from fluidnb.ops.rearranging import (
+    diag,
+    diagonal,
+    diff,
+    flip,
+    pad,
+    repeat,
+    roll,
+    tile,
+    trace,
+    tril,
+    triu,
+)
 from fluidnb.ops.reductions import (
     all,
     any,
@@ -178,6 +203,9 @@ from fluidnb.ops.reductions import (
     std,
     var,
 )
+from fluidnb.ops.sorting import argsort, sort, top_k
 
 # NumPy's other names for the same ops.
 sum, amax, amin, absolute, true_divide, mod = reduce_sum, max, min, abs, divide, remainder
+astype, concat, permute_dims, around = cast, concatenate, transpose, round
+shape, ndim, size = map(attrgetter, ("shape", "ndim", "size"))

@@ -3,11 +3,15 @@
 import math
 from typing import Any
 
+import numpy as np
+
 from fluidnb import ops
 from fluidnb.ops.shapes import require_choice, require_number
 from fluidnb.registry import composite
 
 activation = composite(promote="to_float")
+
+_SLOPE = math.sqrt(2 / math.pi)  # of erf(x / sqrt(2)) at 0
 
 
 def _inside(dy: Any, x: Any, low: float, high: float) -> Any:
@@ -98,6 +102,18 @@ def _(dy: Any, y: Any, x: Any, alpha: float) -> Any:
 
 
 @activation
+def selu(xp: Any, x: Any) -> Any:
+    """elu, with the scale and alpha that keep the mean at 0 and the variance at 1"""
+    return 1.0507009873554805 * elu(x, 1.6732632423543772)
+
+
+@activation
+def prelu(xp: Any, x: Any, alpha: Any) -> Any:
+    """x if x > 0, else alpha * x, where alpha is an array that can be learned"""
+    return xp.where(x > 0, x, alpha * x)
+
+
+@activation
 def softplus(xp: Any, x: Any) -> Any:
     """log(1 + e ** x), without overflow"""
     return xp.clip(x, 0, None) + xp.log1p(xp.exp(-xp.abs(x)))
@@ -118,8 +134,10 @@ def soft_relu(xp: Any, x: Any, threshold: float = 40.0) -> Any:
 @soft_relu.gradient
 def _(dy: Any, y: Any, x: Any, threshold: float) -> Any:
     # x was clipped where y equals the op's own value at a bound, so x itself is not needed.
-    low, high = (softplus(ops.constant(t, y.dtype)) for t in (-threshold, threshold))
-    return ops.where((y > low) & (y < high), dy * -ops.expm1(-y), 0)
+    # The margin covers back ends that round that value differently.
+    margin = 8 * float(np.finfo(y.dtype).eps)
+    low, high = np.logaddexp(0, [-threshold, threshold]) * [1 + margin, 1 - margin]
+    return _inside(dy * -ops.expm1(-y), y, low, high)
 
 
 @activation
@@ -239,12 +257,30 @@ def hard_swish(
 
 
 @activation
-def gelu(xp: Any, x: Any, approximate: bool = False) -> Any:
+def mish(xp: Any, x: Any) -> Any:
+    """x * tanh(softplus(x))"""
+    return x * xp.tanh(softplus(x))
+
+
+@activation
+def gelu(xp: Any, x: Any, approximate: bool | str = False) -> Any:
     """x times the normal distribution's share below x; `approximate` takes the tanh form"""
-    if approximate not in (True, False):
+    return x * _normal_share(x, approximate)
+
+
+@gelu.gradient
+def _(dy: Any, y: Any, x: Any, approximate: bool | str) -> Any:
+    share = _normal_share(x, approximate)
+    if approximate in (True, "tanh"):
+        density = share * (1 - share) * (x * x * (6 * 0.044715 * _SLOPE) + 2 * _SLOPE)
+    else:
+        density = ops.exp(x * x * -0.5) * (_SLOPE / 2)
+    return dy * (share + x * density)
+
+
+def _normal_share(x: Any, approximate: bool | str) -> Any:
+    if not isinstance(approximate, bool):
         require_choice("approximate", approximate, "none", "tanh")
     if approximate in (True, "tanh"):
-        edge = xp.tanh(x * (math.sqrt(2 / math.pi) * 0.044715 * (x * x) + math.sqrt(2 / math.pi)))
-    else:
-        edge = xp.erf(x * math.sqrt(0.5))
-    return x * (0.5 * edge + 0.5)
+        return 0.5 * ops.tanh(x * (x * x * (0.044715 * _SLOPE) + _SLOPE)) + 0.5
+    return 0.5 * ops.erf(x * math.sqrt(0.5)) + 0.5

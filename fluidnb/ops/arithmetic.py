@@ -6,20 +6,11 @@ from numbers import Real
 from typing import Any
 
 from fluidnb import ops
-from fluidnb.ops.shapes import elementwise, require_number
+from fluidnb.ops.functions import function
+from fluidnb.ops.shapes import elementwise, numbers, require_number, variables
 from fluidnb.ops.ufuncs import binary, unary
 from fluidnb.program import Shape, ShapeError, Variable
 from fluidnb.registry import composite, primitive
-
-
-def _numbers(*inputs: Variable) -> Shape:
-    if inputs[0].dtype.kind == "b":
-        raise ShapeError(
-            "This arithmetic is not defined on booleans.",
-            'Use `~`, `&`, `|` and `^` for logic, or convert with `.astype("float32")`.',
-        )
-    return elementwise(*inputs)
-
 
 add = binary("add", "a + b")
 
@@ -29,7 +20,7 @@ def _(dy: Any, y: Any, a: Any, b: Any) -> Any:
     return dy, dy
 
 
-subtract = binary("subtract", "a - b", _numbers)
+subtract = binary("subtract", "a - b", numbers)
 
 
 @subtract.gradient
@@ -54,7 +45,7 @@ def _(dy: Any, y: Any, a: Any, b: Any) -> Any:
     return da, -(da * y)
 
 
-negative = unary("negative", "-x", _numbers, promote="all")
+negative = unary("negative", "-x", numbers, promote="all")
 
 
 @negative.gradient
@@ -62,8 +53,8 @@ def _(dy: Any, y: Any, x: Any) -> Any:
     return -dy
 
 
-floor_divide = binary("floor_divide", "a // b", _numbers, differentiable=False)
-remainder = binary("remainder", "a % b, with the sign of b", _numbers)
+floor_divide = binary("floor_divide", "a // b", numbers, differentiable=False)
+remainder = binary("remainder", "a % b, with the sign of b", numbers)
 
 
 @remainder.gradient
@@ -84,7 +75,15 @@ def _(dy: Any, y: Any, *terms: Any) -> Any:
     return [dy] * len(terms)
 
 
-_power = binary("power", "a ** b", _numbers)
+def _powers(a: Variable, b: Variable) -> Shape:
+    if not b.is_float and b.kind == "constant" and (b.stored < 0).any():
+        raise ShapeError(
+            "An integer to a negative power is not an integer.", "Write the exponent as a float."
+        )
+    return numbers(a, b)
+
+
+_power = binary("power", "a ** b", _powers)
 
 
 @_power.gradient
@@ -98,8 +97,10 @@ def _(dy: Any, y: Any, a: Any, b: Any) -> Any:
 def pow(xp: Any, x: Any, factor: float = 1.0) -> Any:
     """x ** factor, for a fixed number"""
     require_number("factor", factor)
-    if factor in (1, 2, 3):
+    if factor in (1, 2, 3, 4):
         return functools.reduce(xp.multiply, [x] * int(factor))
+    if factor in (-1, -2):
+        return pow(1 / x, -factor)
     return xp.sqrt(x) if factor == 0.5 else _power(x, factor)
 
 
@@ -108,6 +109,7 @@ def _(dy: Any, y: Any, x: Any, factor: float) -> Any:
     return dy * (factor * x ** (factor - 1)) if factor else ops.zeros_like(x)
 
 
+@function
 def power(a: Any, b: Any) -> Variable:
     """a ** b"""
     fixed = isinstance(b, Real) and isinstance(a, Variable) and a.is_float
@@ -115,8 +117,9 @@ def power(a: Any, b: Any) -> Variable:
     return result
 
 
-def _share(dy: Any, ties: Any, wins: Any) -> Any:
-    return ops.where(wins, dy, 0) + ops.where(ties, dy, 0) * 0.5
+def _shares(dy: Any, a_wins: Any, b_wins: Any) -> Any:
+    dy = ops.where(a_wins | b_wins, dy, 0.5 * dy)
+    return ops.where(~b_wins, dy, 0), ops.where(~a_wins, dy, 0)
 
 
 maximum = binary("maximum", "The larger of a and b; a tie shares the gradient evenly.")
@@ -124,7 +127,7 @@ maximum = binary("maximum", "The larger of a and b; a tie shares the gradient ev
 
 @maximum.gradient
 def _(dy: Any, y: Any, a: Any, b: Any) -> Any:
-    return _share(dy, a == b, a > b), _share(dy, a == b, a < b)
+    return _shares(dy, a > b, a < b)
 
 
 minimum = binary("minimum", "The smaller of a and b; a tie shares the gradient evenly.")
@@ -132,7 +135,7 @@ minimum = binary("minimum", "The smaller of a and b; a tie shares the gradient e
 
 @minimum.gradient
 def _(dy: Any, y: Any, a: Any, b: Any) -> Any:
-    return _share(dy, a == b, a < b), _share(dy, a == b, a > b)
+    return _shares(dy, a < b, a > b)
 
 
 @primitive(elementwise, promote="all", elementwise=True)
@@ -147,11 +150,13 @@ def _(dy: Any, y: Any, x: Any, low: Any, high: Any) -> Any:
     return [ops.where(mask, dy, 0) for mask in chosen]
 
 
+@function
 def clip(x: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
     """x, limited to a range. A bound may be a variable, or None for no bound."""
     low, high = min if a_min is None else a_min, max if a_max is None else a_max
     if low is None and high is None:
         raise ShapeError("clip needs a lower bound, an upper bound, or both.")
-    if isinstance(x, Variable) and not x.is_float and (low is None or high is None):
+    x = variables("clip", x, *[v for v in (low, high) if isinstance(v, Variable)])[0]
+    if not x.is_float and (low is None or high is None):
         return minimum(x, high) if low is None else maximum(x, low)
     return _clip(x, -math.inf if low is None else low, math.inf if high is None else high)

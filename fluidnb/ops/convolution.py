@@ -11,15 +11,25 @@ import math
 from typing import Any, NamedTuple
 
 from fluidnb import ops
+from fluidnb.ops.functions import function
 from fluidnb.ops.indexing import ALL, Key, exactly
-from fluidnb.ops.shapes import product, require_count, require_rank, require_shape
-from fluidnb.program import Shape, ShapeError, Size, Variable, atomic
+from fluidnb.ops.shapes import (
+    listed,
+    product,
+    require_choice,
+    require_count,
+    require_flag,
+    require_rank,
+    require_shape,
+    variables,
+)
+from fluidnb.program import Shape, ShapeError, Size, Variable
 from fluidnb.registry import composite
 
 
 def pair(name: str, value: Any, low: int = 1) -> tuple[int, int]:
     """An attribute given once, or for the height and the width."""
-    values = value if isinstance(value, tuple | list) else (value, value)
+    values = listed(value) * (2 if len(listed(value)) == 1 else 1)
     if len(values) != 2:
         raise ShapeError(f"`{name}` is a number or a (height, width) pair, but got {value!r}.")
     return require_count(name, values[0], low), require_count(name, values[1], low)
@@ -38,22 +48,34 @@ class _Windows(NamedTuple):
             return ops.ascontiguousarray(image)  # type: ignore[no-any-return]
         return ops.pad(image, [(0, 0), *self.borders, (0, 0)], constant_values=fill)  # type: ignore[no-any-return]
 
+    def cropped(self, image: Variable, like: Variable) -> Variable:
+        """The inverse of `padded`."""
+        pairs = zip(self.borders, like.shape[2:], strict=True)
+        key = (ALL, *(slice(before, before + size) for (before, _), size in pairs))
+        return exactly(image, key, (*like.shape[1:], like.shape[0])).transpose(3, 0, 1, 2)
+
     def read(self, x: Variable, fill: float = 0) -> list[Variable]:
         image = self.padded(x, fill)
         return [exactly(image, tap, self.shape) for tap in self.taps]
 
 
+def _borders(padding: Any, spans: list[int], strides: tuple[int, int]) -> list[tuple[int, int]]:
+    if not isinstance(padding, str):
+        return [(p, p) for p in pair("padding", padding, 0)]
+    require_choice("padding", padding, "same", "valid")
+    if padding == "valid":
+        return [(0, 0), (0, 0)]
+    if strides != (1, 1):
+        raise ShapeError('padding="same" needs a stride of 1.', "Give the padding as a number.")
+    return [((span - 1) // 2, span // 2) for span in spans]
+
+
 def _windows(x: Variable, size: Any, stride: Any, padding: Any, dilation: Any = 1) -> _Windows:
     require_rank(x, "An image", "batch", "channels", "height", "width")
     sizes, dilations = pair("size", size), pair("dilation", dilation)
-    strides = sizes if stride is None else pair("stride", stride)
+    strides = pair("stride", stride)
     spans = [d * (k - 1) + 1 for k, d in zip(sizes, dilations, strict=True)]
-    if padding == "same" and strides == (1, 1):
-        borders = [((span - 1) // 2, span // 2) for span in spans]
-    elif padding == "same":
-        raise ShapeError('padding="same" needs a stride of 1.', "Give the padding as a number.")
-    else:
-        borders = [(p, p) for p in pair("padding", 0 if padding == "valid" else padding, 0)]
+    borders = _borders(padding, spans, strides)
     counts: list[Size] = []
     slices = []
     for i, extent in enumerate(x.shape[2:]):
@@ -93,7 +115,7 @@ def _conv2d(xp: Any, x: Any, weight: Any, *bias: Any, groups: int, **window: Any
     return y.reshape(filters, *windows.shape[1:]).transpose(3, 0, 1, 2)
 
 
-@atomic
+@function
 def conv2d(
     x: Any,
     weight: Any,
@@ -111,8 +133,75 @@ def conv2d(
     return _conv2d(*inputs, groups=groups, stride=stride, padding=padding, dilation=dilation)
 
 
+@function
+def conv1d(
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: int = 1,
+    padding: int | str = 0,
+    dilation: int = 1,
+    groups: int = 1,
+) -> Any:
+    """conv2d for (batch, channels, length) signals and filters of three axes."""
+    x, weight = variables("conv1d", x, weight)
+    require_rank(x, "conv1d's input", "batch", "channels", "length")
+    require_rank(weight, "conv1d's weight", "out channels", "in channels", "length")
+    border = padding if isinstance(padding, str) else (0, padding)
+    rows = x[:, :, None], weight[:, :, None]
+    return conv2d(*rows, bias, (1, stride), border, (1, dilation), groups)[:, :, 0]
+
+
+@composite(promote="to_float")
+def _conv2d_transpose(
+    xp: Any, x: Any, weight: Any, *bias: Any, stride: Any, padding: Any, output_padding: Any
+) -> Any:
+    """Each pixel's multiples of the filters, added into a larger image"""
+    require_rank(x, "An image", "batch", "channels", "height", "width")
+    require_rank(weight, "The weight", "in channels", "out channels", "height", "width")
+    channels, filters, *size = weight.shape
+    require_shape(weight, "The weight", (x.shape[1], filters, *size))
+    strides, borders = pair("stride", stride), pair("padding", padding, 0)
+    spare = pair("output_padding", output_padding, 0)
+    extents = [
+        (x.shape[2 + i] - 1) * strides[i] + size[i] - 2 * borders[i] + spare[i] for i in (0, 1)
+    ]
+    if any(spare[i] >= strides[i] or (isinstance(n, int) and n < 1) for i, n in enumerate(extents)):
+        raise ShapeError(
+            "conv2d_transpose needs an output_padding below the stride, and a padding that "
+            "leaves some of the image."
+        )
+    blank = xp.zeros((x.shape[0], filters, *extents), x.dtype)
+    windows = _windows(blank, size, stride, padding)
+    pixels = x.transpose(1, 2, 3, 0).reshape(channels, product(windows.shape[1:]))
+    columns = weight.reshape(channels, product(weight.shape[1:])).T @ pixels
+    columns = columns.reshape(filters, len(windows.taps), *windows.shape[1:])
+    image = xp.zeros_like(windows.padded(blank))
+    for i, tap in enumerate(windows.taps):
+        image = xp.slice_add(image, columns[:, i], tap)
+    y = windows.cropped(image, blank)
+    for offsets in bias:
+        require_shape(offsets, "The bias", (filters,))
+        y = y + offsets[:, None, None]
+    return y
+
+
+@function
+def conv2d_transpose(
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+) -> Any:
+    """The transpose of conv2d, which enlarges images; the weight is (in, out, height, width)."""
+    inputs = (x, weight) if bias is None else (x, weight, bias)
+    return _conv2d_transpose(*inputs, stride=stride, padding=padding, output_padding=output_padding)
+
+
 def _pool_windows(x: Variable, size: Any, stride: Any, padding: Any) -> _Windows:
-    windows = _windows(x, size, stride, padding)
+    windows = _windows(x, size, size if stride is None else stride, padding)
     if any(2 * max(b) > k for b, k in zip(windows.borders, pair("size", size), strict=True)):
         raise ShapeError(f"Pooling pads by at most half its window, but padding is {padding}.")
     return windows
@@ -134,8 +223,7 @@ def _(dy: Any, y: Any, x: Any, size: Any, stride: Any, padding: Any) -> Any:
         hit = tap == y
         dx = ops.slice_add(dx, ops.where(hit if taken is None else hit > taken, dy, 0), key)
         taken = hit if taken is None else hit | taken
-    inner = (slice(a, a + n) for (a, _), n in zip(windows.borders, x.shape[2:], strict=True))
-    return exactly(dx, (ALL, *inner), (*x.shape[1:], x.shape[0])).transpose(3, 0, 1, 2)
+    return windows.cropped(dx, x)
 
 
 @composite(promote="to_float")
@@ -150,7 +238,7 @@ def avg_pool2d(
     """The mean of each window; as in PyTorch, padding counts as zeros unless told otherwise"""
     windows = _pool_windows(x, size, stride, padding)
     count: Any = len(windows.taps)
-    if not count_include_pad:
+    if not require_flag("count_include_pad", count_include_pad):
         ones = xp.ones((1, 1, *x.shape[2:]), x.dtype)
         count = xp.add_n(*_pool_windows(ones, size, stride, padding).read(ones))
     return (xp.add_n(*windows.read(x)) / count).transpose(3, 0, 1, 2)

@@ -1,22 +1,34 @@
 """Ops that make arrays from nothing. Those given no dtype adopt that of the floats they meet."""
 
+from numbers import Integral, Real
 from typing import Any
 
-from fluidnb.ops.shapes import require_count, require_integers, require_number, variables
-from fluidnb.program import DType, Shape, ShapeError, Size, Type, Variable, atomic
+import numpy as np
+
+from fluidnb import ops
+from fluidnb.ops.functions import function
+from fluidnb.ops.shapes import (
+    require_count,
+    require_flag,
+    require_integers,
+    require_number,
+    require_size,
+    variables,
+)
+from fluidnb.program import DType, Shape, ShapeError, Size, Type, Variable
 from fluidnb.program.dims import as_shape, as_size, smaller
-from fluidnb.program.program import open_program
+from fluidnb.program.program import open_program, program_of
 from fluidnb.program.types import INT64, as_dtype
 from fluidnb.registry import composite, primitive
 from fluidnb.registry.operands import as_variable
 
 
-@atomic
+@function
 def constant(value: Any, dtype: Any = None) -> Variable:
     """A fixed array as a variable. Ops also take arrays and numbers directly."""
-    program = open_program("fl.constant")
+    program = program_of([value], "fl.constant")
     variable = as_variable(value, program, None if dtype is None else as_dtype(dtype))
-    if dtype is not None:
+    if dtype is not None and variable is not value:
         variable.weak = False
     return variable
 
@@ -33,29 +45,31 @@ def fill_zeros_like(xp: Any, *, shape: Shape, dtype: DType) -> Any:
     return fill_constant(shape, 0, dtype)
 
 
-@atomic
-def full(shape: Any, fill_value: float, dtype: Any = None) -> Variable:
-    """An array filled with one number."""
+@function
+def full(shape: Any, fill_value: Any, dtype: Any = None) -> Variable:
+    """An array filled with one number, or with copies of an array."""
+    if not isinstance(fill_value, Real):
+        return ops.broadcast_to(constant(fill_value, dtype), shape)
     program = open_program("fl.zeros, fl.ones or fl.full")
-    if fill_value == fill_value:  # NaN is a fine filling
-        require_number("fill_value", int(fill_value) if type(fill_value) is bool else fill_value)
     chosen = program.default_float if dtype is None else as_dtype(dtype)
     variable: Variable = fill_constant(as_shape(shape), fill_value, chosen)
     variable.weak = dtype is None
     return variable
 
 
+@function
 def zeros(shape: Any, dtype: Any = None) -> Variable:
     """An array of zeros. Its shape may hold names, such as "batch"."""
     return full(shape, 0, dtype)
 
 
+@function
 def ones(shape: Any, dtype: Any = None) -> Variable:
     """An array of ones."""
     return full(shape, 1, dtype)
 
 
-@atomic
+@function
 def full_like(x: Any, fill_value: float, dtype: Any = None) -> Variable:
     """An array of x's shape and dtype, filled with one number. It does not need x's value."""
     (x,) = variables("full_like", x)
@@ -65,11 +79,13 @@ def full_like(x: Any, fill_value: float, dtype: Any = None) -> Variable:
     return variable
 
 
+@function
 def zeros_like(x: Any, dtype: Any = None) -> Variable:
     """Zeros of x's shape and dtype."""
     return full_like(x, 0, dtype)
 
 
+@function
 def ones_like(x: Any, dtype: Any = None) -> Variable:
     """Ones of x's shape and dtype."""
     return full_like(x, 1, dtype)
@@ -87,12 +103,16 @@ def iota(xp: Any, *, length: int) -> Any:
     return xp.arange(length, dtype=INT64)
 
 
-@atomic
-def arange(start: Any, stop: Any = None, step: int = 1, dtype: Any = None) -> Variable:
-    """Evenly spaced whole numbers. The ends may be named sizes."""
-    first, end = (0, as_size(start)) if stop is None else (as_size(start), as_size(stop))
-    if step == 0 or not isinstance(as_size(step), int):
-        raise ShapeError(f"arange's step is a whole number other than 0, but got {step!r}.")
+@function
+def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Variable:
+    """Evenly spaced numbers, up to but not including `stop`. Whole ends may be named sizes."""
+    start, stop = (0, start) if stop is None else (start, stop)
+    require_number("step", step)
+    if step == 0:
+        raise ShapeError("arange's step cannot be 0.")
+    if not all(isinstance(number, str | Integral) for number in (start, stop, step)):
+        return constant(np.arange(*_finite(start=start, stop=stop, step=step)), dtype)
+    first, end = as_size(start), as_size(stop)
     span: Size = end - first if step > 0 else first - end
     values: Variable = iota((span - smaller(span, 0) + abs(step) - 1) // abs(step))
     if (first, step) != (0, 1):
@@ -100,10 +120,31 @@ def arange(start: Any, stop: Any = None, step: int = 1, dtype: Any = None) -> Va
     return values if dtype is None else values.astype(dtype)
 
 
-@atomic
-def eye(n: Any, dtype: Any = None) -> Variable:
-    """The identity matrix."""
-    return one_hot(arange(n), n, dtype)
+def _finite(**numbers: Any) -> list[float]:
+    for name, number in numbers.items():
+        require_number(name, number, -1e300, 1e300)
+    return [*numbers.values()]
+
+
+@function
+def linspace(
+    start: float, stop: float, num: int = 50, endpoint: bool = True, *, dtype: Any = None
+) -> Variable:
+    """`num` evenly spaced numbers from start to stop."""
+    start, stop = _finite(start=start, stop=stop)
+    count, closed = require_count("num", num, 0), require_flag("endpoint", endpoint)
+    return constant(np.linspace(start, stop, count, closed), dtype)
+
+
+@function
+def eye(N: Any, M: Any = None, k: int = 0, dtype: Any = None) -> Variable:
+    """A matrix with ones on its k-th diagonal and zeros elsewhere."""
+    rows, columns = require_size("N", N), require_size("M", N if M is None else M)
+    program = open_program("fl.eye")
+    places = arange(columns) - arange(rows)[:, None] == require_count("k", k, -np.inf)
+    variable: Variable = places.astype(program.default_float if dtype is None else dtype)
+    variable.weak = dtype is None
+    return variable
 
 
 @composite()
@@ -113,12 +154,11 @@ def _one_hot(xp: Any, labels: Any, *, classes: Size, dtype: DType) -> Any:
     return xp.cast(xp.check_range(labels, classes)[..., None] == arange(classes), dtype)
 
 
-@atomic
+@function
 def one_hot(labels: Any, classes: Any, dtype: Any = None) -> Variable:
     """1 at each label's place on a new last axis of size `classes`, 0 elsewhere."""
     (labels,) = variables("one_hot", labels)
-    size = as_size(classes) if isinstance(classes, str) else require_count("classes", classes, 0)
     chosen = labels.program.default_float if dtype is None else as_dtype(dtype)
-    variable: Variable = _one_hot(labels, size, chosen)
+    variable: Variable = _one_hot(labels, require_size("classes", classes), chosen)
     variable.weak = dtype is None
     return variable

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fluidnb import ops
-from fluidnb.ops.shapes import require_count
+from fluidnb.ops.shapes import numbers, require_count, require_number
 from fluidnb.ops.ufuncs import binary, unary
 from fluidnb.registry import composite
 
@@ -43,16 +43,19 @@ def _(dy: Any, y: Any, x: Any) -> Any:
     return dy / (1 + x)
 
 
-@composite(promote="to_float")
-def log2(xp: Any, x: Any) -> Any:
-    """The logarithm to base 2"""
-    return xp.log(x) / math.log(2)
+# Not log(x) / log(base), which puts log10(1000) just below 3.
+log2 = unary("log2", "The logarithm to base 2")
+log10 = unary("log10", "The logarithm to base 10")
 
 
-@composite(promote="to_float")
-def log10(xp: Any, x: Any) -> Any:
-    """The logarithm to base 10"""
-    return xp.log(x) / math.log(10)
+@log2.gradient
+def _(dy: Any, y: Any, x: Any) -> Any:
+    return dy / (x * math.log(2))
+
+
+@log10.gradient
+def _(dy: Any, y: Any, x: Any) -> Any:
+    return dy / (x * math.log(10))
 
 
 @composite(promote="to_float")
@@ -120,7 +123,7 @@ def _(dy: Any, y: Any, x: Any) -> Any:
     return dy * sign(x)
 
 
-sign = unary("sign", "-1, 0 or 1", promote="all", differentiable=False)
+sign = unary("sign", "-1, 0 or 1", numbers, promote="all", differentiable=False)
 floor = unary("floor", "The largest whole number up to x", differentiable=False)
 ceil = unary("ceil", "The smallest whole number from x on", differentiable=False)
 rint = unary("rint", "The nearest whole number; a tie goes to the even one.", differentiable=False)
@@ -129,7 +132,10 @@ rint = unary("rint", "The nearest whole number; a tie goes to the even one.", di
 @composite(promote="to_float", differentiable=False)
 def round(xp: Any, x: Any, decimals: int = 0) -> Any:
     """x, rounded to a number of decimals; a tie goes to the even digit."""
-    scale = 10.0 ** require_count("decimals", decimals, low=0)
+    require_number("decimals", require_count("decimals", decimals, -30), high=30)
+    scale = 10.0 ** math.fabs(decimals)
+    if decimals < 0:
+        return xp.rint(x / scale) * scale
     return xp.rint(x * scale) / scale if decimals else xp.rint(x)
 
 
@@ -212,6 +218,12 @@ tanh = unary("tanh", "The hyperbolic tangent")
 @tanh.gradient
 def _(dy: Any, y: Any, x: Any) -> Any:
     return dy * (1 - y * y)
+
+
+@composite(promote="to_float")
+def arctanh(xp: Any, x: Any) -> Any:
+    """The inverse hyperbolic tangent"""
+    return 0.5 * (xp.log1p(x) - xp.log1p(-x))
 
 
 @composite(promote="to_float")

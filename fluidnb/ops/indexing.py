@@ -8,10 +8,19 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from fluidnb import ops
-from fluidnb.ops.shapes import axis_of, broadcast, replaced, require_integers, same, variables
-from fluidnb.program import Dim, Shape, ShapeError, Size, Type, Variable, atomic
+from fluidnb.ops.functions import function
+from fluidnb.ops.shapes import (
+    along,
+    axis_of,
+    broadcast,
+    require_integers,
+    require_size,
+    same,
+    variables,
+)
+from fluidnb.program import Dim, Shape, ShapeError, Size, Type, Variable
 from fluidnb.program.dims import as_size, show_shape, smaller, terms_of, when_large
-from fluidnb.program.types import INT64
+from fluidnb.program.types import INT64, as_array
 from fluidnb.registry import composite, primitive
 
 Key: TypeAlias = tuple[Any, ...]
@@ -135,7 +144,7 @@ def gather(xp: Any, x: Any, *indices: Any, key: Key) -> Any:
     """x[key], where the key holds integer arrays"""
     if xp is not np:  # CuPy wraps an index that is out of range, where NumPy raises
         _require_indices(key, indices, x.shape)
-    if len(key) == 1:
+    if len(key) == 1 and x.flags.c_contiguous:  # otherwise `take` would copy all of x
         return x.take(indices[0], 0)
     return x[_filled(key, [xp.asarray(array) for array in indices])]
 
@@ -179,7 +188,7 @@ def argwhere(xp: Any, x: Any) -> Any:
     return xp.argwhere(x)
 
 
-@atomic
+@function
 def index(x: Any, key: Any) -> Variable:
     """x[key], with NumPy's rules."""
     items = list(key) if isinstance(key, tuple) else [key]
@@ -197,6 +206,10 @@ def index(x: Any, key: Any) -> Variable:
     arrays = [part for part in parts if isinstance(part, Variable)]
     key = tuple(ARRAY if isinstance(part, Variable) else part for part in parts)
     result: Variable = gather(x, *arrays, key=key) if arrays else _slice(x, key)
+    bounds = [b for part in key if isinstance(part, slice) for b in (part.start, part.stop)]
+    if any(isinstance(b, Dim) and len({n > 0 for n in b.terms.values()}) > 1 for b in bounds):
+        # The shape takes `time - 3` to count from the start, which it does only on a long axis.
+        result = ops.expect_shape(result, result.shape)
     return result
 
 
@@ -214,7 +227,8 @@ def _checked(item: Any) -> Any:
     if isinstance(item, Integral) and not isinstance(item, bool):
         return int(item)
     if not isinstance(item, slice):
-        return variables("Indexing", item if np.size(item) else np.asarray(item, INT64))[0]
+        array = as_array(item, "An index")
+        return variables("Indexing", array if array.size else array.astype(INT64))[0]
     bounds = (item.start, item.stop, item.step)
     if not all(b is None or isinstance(b, Dim | Integral) for b in bounds):
         raise ShapeError(
@@ -255,10 +269,11 @@ def _places(mask: Variable) -> Variable:
     return result
 
 
-@atomic
+@function
 def take(x: Any, indices: Any, axis: int | None = None) -> Variable:
     """The elements at these indices along an axis, or in the flattened array."""
     x, indices = variables("take", x, indices)
+    require_integers(indices, "Indices")
     if axis is None:
         return index(x.ravel(), indices)
     return index(x, (*[ALL] * axis_of(axis, x.ndim), indices))
@@ -274,9 +289,7 @@ def take_along_axis(xp: Any, x: Any, indices: Any, axis: int = -1) -> Any:
             "Add the axis with `[..., None]`.",
         )
     require_integers(indices, "Indices")
-    grid = [
-        xp.arange(size).reshape(replaced((1,) * x.ndim, i, size)) for i, size in enumerate(x.shape)
-    ]
+    grid = [along(xp.arange(size), i, x.ndim) for i, size in enumerate(x.shape)]
     return x[(*grid[:axis], indices, *grid[axis + 1 :])]
 
 
@@ -289,3 +302,20 @@ def embedding(xp: Any, table: Any, ids: Any) -> Any:
             'Pass the table first, and declare the ids with dtype="int64".',
         )
     return table[check_range(ids, table.shape[0], "index")]
+
+
+@composite()
+def _segment_sum(xp: Any, x: Any, ids: Any, *, count: Size) -> Any:
+    """The sum of the rows that have each id"""
+    require_integers(ids, "segment_sum's ids")
+    if x.shape[: ids.ndim] != ids.shape or not x.is_float:
+        raise ShapeError("segment_sum takes floats, and then an id for each of their rows.")
+    sums = xp.zeros((count, *x.shape[ids.ndim :]), x.dtype)
+    return scatter_add(sums, x, check_range(ids, count, "id"), key=(ARRAY,))
+
+
+@function
+def segment_sum(x: Any, ids: Any, count: Any) -> Variable:
+    """`count` rows, of which row i is the sum of the rows of x whose id is i."""
+    result: Variable = _segment_sum(x, ids, require_size("count", count))
+    return result

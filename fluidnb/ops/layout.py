@@ -7,22 +7,21 @@ from typing import Any
 
 import numpy as np
 
-from fluidnb import ops
+from fluidnb.ops.functions import function
 from fluidnb.ops.indexing import clamp, exactly
 from fluidnb.ops.shapes import (
     axes_of,
     axis_of,
     broadcast,
+    listed,
     padded,
     product,
     replaced,
-    require_choice,
     require_count,
-    require_number,
     same,
     variables,
 )
-from fluidnb.program import Shape, ShapeError, Size, Variable, atomic
+from fluidnb.program import Shape, ShapeError, Size, Variable
 from fluidnb.program.dims import as_shape, as_size, show_shape, terms_of, when_large
 from fluidnb.registry import composite, primitive
 
@@ -49,7 +48,7 @@ def _(dy: Any, y: Any, x: Any) -> Any:
     return _reshape(dy, x.shape)
 
 
-@atomic
+@function
 def reshape(x: Any, shape: Any) -> Variable:
     """The same elements in another shape. One size may be -1."""
     (x,) = variables("reshape", x)
@@ -97,7 +96,7 @@ def squeeze(xp: Any, x: Any, axis: Any = None) -> Any:
 @composite()
 def expand_dims(xp: Any, x: Any, *, axis: Any) -> Any:
     """x with new axes of size 1 at the given places"""
-    new = axis if isinstance(axis, tuple) else (axis,)
+    new = listed(axis)
     rank = x.ndim + len(new)
     axes, sizes = axes_of(new, rank), iter(x.shape)
     return _reshape(x, tuple(1 if i in axes else next(sizes) for i in range(rank)))
@@ -121,7 +120,7 @@ def _(dy: Any, y: Any, x: Any, axes: Any) -> Any:
     return dy.T if axes is None else transpose(dy, np.argsort(axes_of(axes, x.ndim)).tolist())
 
 
-@atomic
+@function
 def swapaxes(x: Any, axis1: int, axis2: int) -> Variable:
     """x with two axes exchanged."""
     (x,) = variables("swapaxes", x)
@@ -129,13 +128,18 @@ def swapaxes(x: Any, axis1: int, axis2: int) -> Variable:
     return x.transpose([{a: b, b: a}.get(i, i) for i in range(x.ndim)])  # type: ignore[no-any-return]
 
 
-@atomic
-def moveaxis(x: Any, source: int, destination: int) -> Variable:
-    """x with one axis moved to another place."""
+@function
+def moveaxis(x: Any, source: Any, destination: Any) -> Variable:
+    """x with one axis, or several, moved to other places."""
     (x,) = variables("moveaxis", x)
-    order = list(range(x.ndim))
-    order.insert(axis_of(destination, x.ndim), order.pop(axis_of(source, x.ndim)))
-    return x.transpose(order)  # type: ignore[no-any-return]
+    moved, places = axes_of(listed(source), x.ndim), axes_of(listed(destination), x.ndim)
+    if len(moved) != len(places):
+        raise ShapeError(f"moveaxis needs one place for each of {source}, but got {destination}.")
+    order = [i for i in range(x.ndim) if i not in moved]
+    for place, axis in sorted(zip(places, moved, strict=True)):
+        order.insert(place, axis)
+    result: Variable = x.transpose(order)
+    return result
 
 
 @primitive(same, view=True)
@@ -166,6 +170,7 @@ def _(dy: Any, y: Any, x: Any) -> Any:
     return unbroadcast(dy, x.shape)
 
 
+@function
 def broadcast_to(x: Any, shape: Any) -> Variable:
     """x, repeated along its missing axes and those of size 1."""
     result: Variable = _broadcast_to(x, as_shape(shape))
@@ -223,13 +228,14 @@ def _pieces(x: Variable, sizes: Sequence[Size], axis: int) -> list[Variable]:
 
 
 def _parts(name: str, arrays: Any) -> list[Any]:
-    parts = [] if isinstance(arrays, Variable) else list(arrays)
+    is_list = not isinstance(arrays, Variable) and np.iterable(arrays)
+    parts = list(arrays) if is_list else []
     if not parts:
         raise ShapeError(f"{name} takes a list of one or more arrays.", f"Write `{name}([a, b])`.")
     return parts
 
 
-@atomic
+@function
 def concatenate(arrays: Sequence[Any], axis: int | None = 0) -> Variable:
     """Arrays joined along an existing axis."""
     parts = _parts("concatenate", arrays)
@@ -258,10 +264,25 @@ def _(dy: Any, y: Any, *parts: Any, axis: int) -> Any:
     return [dy[(*[slice(None)] * axis_of(axis, dy.ndim), i)] for i in range(len(parts))]
 
 
+@function
 def stack(arrays: Sequence[Any], axis: int = 0) -> Variable:
     """Arrays of one shape, joined along a new axis."""
     result: Variable = _stack(*_parts("stack", arrays), axis=axis)
     return result
+
+
+@function
+def vstack(arrays: Sequence[Any]) -> Variable:
+    """Arrays joined along axis 0; a vector counts as a row."""
+    parts = variables("vstack", *_parts("vstack", arrays))
+    return concatenate([v if v.ndim > 1 else v.reshape(1, v.size) for v in parts])
+
+
+@function
+def hstack(arrays: Sequence[Any]) -> Variable:
+    """Arrays joined along axis 1, or vectors joined end to end."""
+    parts = variables("hstack", *_parts("hstack", arrays))
+    return concatenate([v if v.ndim else v[None] for v in parts], int(parts[0].ndim > 1))
 
 
 @composite(multiple=True)
@@ -276,7 +297,7 @@ def _(dy: Any, y: Any, x: Any, axis: int) -> Any:
     return _reshape(concatenate(dy, axis), x.shape)
 
 
-@atomic
+@function
 def split(x: Any, indices_or_sections: Any, axis: int = 0) -> list[Variable]:
     """x in a number of equal pieces along an axis, or cut at the given rising indices."""
     (x,) = variables("split", x)
@@ -291,93 +312,9 @@ def split(x: Any, indices_or_sections: Any, axis: int = 0) -> list[Variable]:
                 offenders=[x],
             )
         return list(_split(x, [size // count] * count, axis))
-    cuts = [as_size(cut) for cut in np.array(indices_or_sections, object, ndmin=1)]
+    cuts = [as_size(cut) for cut in listed(indices_or_sections)]
     ends = [0, *(clamp(cut, size) for cut in cuts), size]
     sizes = [stop - start for start, stop in itertools.pairwise(ends)]
     if any(isinstance(piece, int) and piece < 0 for piece in map(when_large, sizes)):
         raise ShapeError(f"split's indices must rise, but got {cuts}.", offenders=[x])
     return list(_split(x, sizes, axis))
-
-
-def _padded(x: Variable, widths: Any, value: float) -> Shape:
-    return tuple(size + a + b for size, (a, b) in zip(x.shape, widths, strict=True))
-
-
-@primitive(_padded)
-def _pad(xp: Any, x: Any, *, widths: Any, value: float) -> Any:
-    """x inside a border of one value"""
-    pairs = [*zip(x.shape, widths, strict=True)]
-    result = xp.full([size + a + b for size, (a, b) in pairs], value, x.dtype)
-    result[tuple(slice(a, a + size) for size, (a, _) in pairs)] = x
-    return result
-
-
-@_pad.gradient
-def _(dy: Any, y: Any, x: Any, widths: Any) -> Any:
-    key = tuple(slice(a, a + size) for size, (a, _) in zip(x.shape, widths, strict=True))
-    return exactly(dy, key, x.shape)
-
-
-@atomic
-def pad(x: Any, pad_width: Any, mode: str = "constant", constant_values: float = 0) -> Any:
-    """x with a border, as in NumPy. The modes are constant, edge, reflect, symmetric and wrap."""
-    (x,) = variables("pad", x)
-    require_choice("mode", mode, "constant", "edge", "reflect", "symmetric", "wrap")
-    require_number("constant_values", constant_values)
-    try:
-        pairs = np.broadcast_to(np.array(pad_width, object), (x.ndim, 2))
-    except ValueError:
-        raise ShapeError(
-            f"pad takes a (before, after) pair for each of {x.ndim} axes, or one for all, "
-            f"but got {pad_width}.",
-            offenders=[x],
-        ) from None
-    widths = [[require_count("pad_width", width, 0) for width in pair] for pair in pairs]
-    if mode == "constant":
-        return _pad(x, widths, constant_values)
-    with x.program:
-        for axis, (size, (before, after)) in enumerate(zip(x.shape, widths, strict=True)):
-            if before or after:
-                x = ops.take(
-                    x, _border(ops.arange(size + before + after) - before, size, mode), axis
-                )
-    return x
-
-
-def _border(places: Variable, size: Size, mode: str) -> Any:
-    """The element that stands at each place, inside an axis or beyond its ends."""
-    if mode == "edge":
-        return ops.clip(places, 0, size - 1)
-    if mode == "wrap":
-        return places % size
-    period = 2 * size - (2 if mode == "reflect" else 0)
-    places = places % ops.maximum(period, 1)
-    return ops.where(places < size, places, period - (mode == "symmetric") * 1 - places)
-
-
-@composite()
-def flip(xp: Any, x: Any, axis: Any = None) -> Any:
-    """x with its elements reversed along the given axes, or along all"""
-    axes = axes_of(axis, x.ndim)
-    return x[tuple(slice(None, None, -1 if i in axes else None) for i in range(x.ndim))]
-
-
-@flip.gradient
-def _(dy: Any, y: Any, x: Any, axis: Any) -> Any:
-    return flip(dy, axis)
-
-
-@composite()
-def tril(xp: Any, x: Any, k: int = 0) -> Any:
-    """x with zeros above its k-th diagonal"""
-    return xp.where(_diagonals(x) <= as_size(k), x, xp.zeros((), x.dtype))
-
-
-@composite()
-def triu(xp: Any, x: Any, k: int = 0) -> Any:
-    """x with zeros below its k-th diagonal"""
-    return xp.where(_diagonals(x) >= as_size(k), x, xp.zeros((), x.dtype))
-
-
-def _diagonals(x: Variable) -> Variable:
-    return ops.arange(x.shape[-1]) - ops.arange(x.shape[axis_of(-2, x.ndim)])[:, None]

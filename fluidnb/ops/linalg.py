@@ -1,16 +1,21 @@
 """Matrix products and einsum."""
 
 import re
+import string
 from collections import Counter
 from typing import Any
 
 import numpy as np
 
 from fluidnb import ops
-from fluidnb.ops.shapes import broadcast, product
+from fluidnb.ops.functions import function
+from fluidnb.ops.reductions import norm as norm  # for kernels that call `xp.linalg.norm`
+from fluidnb.ops.shapes import axes_of, broadcast, product, require_count
 from fluidnb.program import Shape, ShapeError, Size, Variable
 from fluidnb.program.errors import called
 from fluidnb.registry import composite, primitive
+
+_LETTERS = sorted(string.ascii_letters)  # in the order that einsum gives its result's axes
 
 
 def _product_shape(a: Variable, b: Variable) -> Shape:
@@ -71,6 +76,22 @@ def outer(xp: Any, a: Any, b: Any) -> Any:
 
 
 @composite(promote="all")
+def tensordot(xp: Any, a: Any, b: Any, axes: Any = 2) -> Any:
+    """The sum of products over a's last and b's first `axes`, or over two lists of axes"""
+    if not isinstance(axes, tuple):
+        axes = range(-require_count("axes", axes, 0), 0), range(axes)
+    if len(axes) != 2:
+        raise ShapeError(f"`axes` is a number, or a list of axes for each side, but got {axes}.")
+    ours, theirs = axes_of(axes[0], a.ndim), axes_of(axes[1], b.ndim)
+    if [a.shape[i] for i in ours] != [b.shape[i] for i in theirs]:
+        raise ShapeError(f"tensordot pairs axes {ours} with {theirs}, but their sizes differ.")
+    left = "".join(_LETTERS[: a.ndim])
+    paired = {j: left[i] for i, j in zip(ours, theirs, strict=True)}
+    right = "".join(paired.get(j, _LETTERS[a.ndim + j]) for j in range(b.ndim))
+    return einsum(f"{left},{right}", a, b)
+
+
+@composite(promote="all")
 def _einsum(xp: Any, *operands: Any, subscripts: str) -> Any:
     """Einstein summation, as a series of batched matrix products"""
     inputs, output = _parse(subscripts, operands)
@@ -93,8 +114,12 @@ def _einsum(xp: Any, *operands: Any, subscripts: str) -> Any:
     return _arranged(x, letters, output)
 
 
-def einsum(subscripts: str, *operands: Any) -> Variable:
-    """Einstein summation with NumPy's notation, such as `einsum("bij,bjk->bik", a, b)`."""
+@function
+def einsum(subscripts: str, *operands: Any, optimize: Any = True) -> Variable:
+    """Einstein summation with NumPy's notation, such as `einsum("bij,bjk->bik", a, b)`.
+
+    It always contracts pair by pair, whatever `optimize` says.
+    """
     if not isinstance(subscripts, str) or not operands:
         raise ShapeError('einsum takes subscripts and then operands: `einsum("ij->ji", a)`.')
     result: Variable = _einsum(*operands, subscripts=subscripts)

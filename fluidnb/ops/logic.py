@@ -1,13 +1,16 @@
 """Comparisons, logic, selection and conversion."""
 
 import math
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 
-from fluidnb.ops.shapes import comparison, elementwise, variables
+from fluidnb import ops
+from fluidnb.ops.functions import function
+from fluidnb.ops.shapes import comparison, elementwise, require_number, variables
 from fluidnb.ops.ufuncs import binary, unary
-from fluidnb.program import DType, Shape, ShapeError, Type, Variable, atomic
+from fluidnb.program import Dim, DType, Shape, ShapeError, Type, Variable
 from fluidnb.program.types import BOOL, as_dtype
 from fluidnb.registry import composite, primitive
 
@@ -77,7 +80,7 @@ def _(dy: Any, y: Any, condition: Any, a: Any, b: Any) -> Any:
     return None, _where(condition, dy, 0), _where(condition, 0, dy)
 
 
-@atomic
+@function
 def where(condition: Any, a: Any, b: Any) -> Variable:
     """a where the condition holds, b elsewhere. Both are computed; fl.cond computes only one."""
     others = [operand for operand in (a, b) if isinstance(operand, Variable)]
@@ -109,6 +112,7 @@ def _(dy: Any, y: Any, x: Any) -> Any:
     return cast(dy, x.dtype)
 
 
+@function
 def cast(x: Any, dtype: Any) -> Variable:
     """x in another dtype. A gradient passes between floats only."""
     result: Variable = _cast(x, as_dtype(dtype))
@@ -122,11 +126,30 @@ def stop_gradient(xp: Any, x: Any) -> Any:
 
 
 @composite()
-def identity(xp: Any, x: Any) -> Any:
+def _identity(xp: Any, x: Any) -> Any:
     """x, as a new variable"""
     return x
 
 
-@identity.gradient
+@_identity.gradient
 def _(dy: Any, y: Any, x: Any) -> Any:
     return dy
+
+
+@function
+def identity(x: Any) -> Variable:
+    """x, as a new variable. For a size it is the identity matrix, as in NumPy."""
+    result: Variable = ops.eye(x) if isinstance(x, Integral | Dim) else _identity(x)
+    return result
+
+
+@composite(promote="to_float")
+def nan_to_num(
+    xp: Any, x: Any, *, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None
+) -> Any:
+    """x, with numbers in place of NaN and the infinities"""
+    largest = float(np.finfo(x.dtype).max)
+    high, low = largest if posinf is None else posinf, -largest if neginf is None else neginf
+    for name, number in {"nan": nan, "posinf": high, "neginf": low}.items():
+        require_number(name, number)
+    return where(isfinite(x), x, where(x > 0, high, where(x < 0, low, xp.full_like(x, nan))))

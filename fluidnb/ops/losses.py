@@ -1,16 +1,29 @@
 """Losses. Each gives one value per example or element; reduce them with fl.mean."""
 
+import math
 from typing import Any
 
 from fluidnb import ops
 from fluidnb.ops.reductions import finite_peak
-from fluidnb.ops.shapes import axis_of, replaced, require_count, require_number
+from fluidnb.ops.shapes import (
+    along,
+    axis_of,
+    replaced,
+    require_count,
+    require_integers,
+    require_number,
+)
 from fluidnb.program import ShapeError, Variable
 from fluidnb.program.dims import show_shape
 from fluidnb.registry import composite
 
 
-def _require_labels(scores: Variable, labels: Variable, axis: int) -> None:
+def _require_labels(
+    scores: Variable, labels: Variable, axis: int, ignore_index: int | None = None
+) -> None:
+    if ignore_index is not None:
+        require_count("ignore_index", ignore_index, -math.inf)
+        require_integers(labels, "With `ignore_index`, labels")
     per_example = replaced(scores.shape, axis_of(axis, scores.ndim))
     wanted = scores.shape if labels.is_float else per_example
     if labels.shape != wanted or labels.dtype.kind == "b" or not scores.is_float:
@@ -25,14 +38,14 @@ def _require_labels(scores: Variable, labels: Variable, axis: int) -> None:
 def _classes(scores: Variable, labels: Any, axis: int, ignore_index: int | None) -> Any:
     """Checked labels, with an axis of 1 in place of the classes."""
     if ignore_index is not None:
-        labels = ops.where(
-            labels == require_count("ignore_index", ignore_index, -(2**63)), 0, labels
-        )
+        labels = ops.where(labels.astype("int64") == ignore_index, 0, labels)
     return ops.expand_dims(ops.check_range(labels, scores.shape[axis]), axis)
 
 
 def _counted(values: Any, labels: Any, ignore_index: int | None) -> Any:
-    return values if ignore_index is None else ops.where(labels != ignore_index, values, 0)
+    if ignore_index is None:
+        return values
+    return ops.where(labels.astype("int64") != ignore_index, values, 0)
 
 
 def _expected(targets: Any, values: Any, axis: int) -> Any:
@@ -45,7 +58,7 @@ def softmax_cross_entropy(
     xp: Any, logits: Any, labels: Any, axis: int = -1, ignore_index: int | None = None
 ) -> Any:
     """-log(softmax(logits)[label]). Labels are class indices, or probabilities per class."""
-    _require_labels(logits, labels, axis)
+    _require_labels(logits, labels, axis, ignore_index)
     if labels.is_float:
         return -_expected(labels, xp.log_softmax(logits, axis), axis)
     shifted = logits - finite_peak(logits, axis)
@@ -60,8 +73,7 @@ def _(dy: Any, y: Any, logits: Any, labels: Any, axis: int, ignore_index: int | 
     if labels.is_float:
         d_logits = dy * (guess * ops.sum(labels, axis, keepdims=True) - labels)
         return d_logits, -dy * ops.log_softmax(logits, axis)
-    after = [None] * (logits.ndim - 1 - axis_of(axis, logits.ndim))
-    places = ops.arange(logits.shape[axis])[(..., *after)]
+    places = along(ops.arange(logits.shape[axis]), axis, logits.ndim)
     right = places == _classes(logits, labels, axis, ignore_index)
     return _counted(dy * (guess - right), ops.expand_dims(labels, axis), ignore_index), None
 
@@ -71,7 +83,7 @@ def nll_loss(
     xp: Any, log_probabilities: Any, labels: Any, axis: int = -1, ignore_index: int | None = None
 ) -> Any:
     """-log_probabilities[label], for the output of log_softmax"""
-    _require_labels(log_probabilities, labels, axis)
+    _require_labels(log_probabilities, labels, axis, ignore_index)
     if labels.is_float:
         return -_expected(labels, log_probabilities, axis)
     classes = _classes(log_probabilities, labels, axis, ignore_index)
@@ -171,3 +183,12 @@ def kl_divergence(xp: Any, log_probabilities: Any, targets: Any, axis: int = -1)
     """The sum of targets * (log(targets) - log_probabilities) along an axis"""
     _require_alike(log_probabilities, targets)
     return _expected(targets, xp.log(xp.where(targets == 0, 1, targets)) - log_probabilities, axis)
+
+
+@composite(differentiable=False)
+def accuracy(xp: Any, scores: Any, labels: Any, axis: int = -1) -> Any:
+    """The share of the examples whose largest score is their label's, as one number"""
+    _require_labels(scores, labels, axis)
+    require_integers(labels, "accuracy's labels")
+    right = xp.argmax(scores, axis) == xp.check_range(labels, scores.shape[axis])
+    return xp.mean(right.astype(scores.dtype))

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from fluidnb import ops
+from fluidnb.ops.functions import function
 from fluidnb.ops.reductions import finite_peak
 from fluidnb.ops.shapes import (
     axes_of,
@@ -11,11 +12,13 @@ from fluidnb.ops.shapes import (
     broadcast,
     product,
     replaced,
+    require_count,
+    require_flag,
     require_number,
     require_shape,
     variables,
 )
-from fluidnb.program import ShapeError, Variable, atomic
+from fluidnb.program import ShapeError, Variable
 from fluidnb.program.dims import show_shape
 from fluidnb.registry import composite
 
@@ -64,7 +67,7 @@ def _(dy: Any, y: Any, x: Any, mask: Any, axis: Any) -> Any:
     return _softmax_gradient(ops.where(mask, dy, 0), y, x, axis), None
 
 
-@atomic
+@function
 def attention(
     query: Any, key: Any, value: Any, mask: Any = None, *, causal: bool = False, scale: Any = None
 ) -> Any:
@@ -79,8 +82,10 @@ def attention(
             "attention takes arrays of shape (..., time, width).", offenders=[query, key, value]
         )
     with query.program:
-        scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.mT
-        if causal:
+        if scale is None:
+            scale = 1 if query.shape[-1] == 0 else query.shape[-1] ** -0.5
+        scores = (query * scale) @ key.mT
+        if require_flag("causal", causal):
             earlier = ops.arange(key.shape[-2]) <= ops.arange(query.shape[-2])[:, None]
             mask = earlier if mask is None else earlier & mask
         weights = softmax(scores) if mask is None else masked_softmax(scores, mask)
@@ -102,7 +107,7 @@ def standardize(xp: Any, x: Any, axis: Any = -1, epsilon: float = 1e-5) -> Any:
 
 
 @standardize.gradient
-def _standardize_gradient(dy: Any, y: Any, x: Any, axis: Any, epsilon: float) -> Any:
+def _(dy: Any, y: Any, x: Any, axis: Any, epsilon: float) -> Any:
     drift = ops.mean(dy, axis, keepdims=True) + y * ops.mean(dy * y, axis, keepdims=True)
     return (dy - drift) * ops.rsqrt(_moments(x, axis)[2] + epsilon)
 
@@ -115,7 +120,7 @@ def _layer_norm(xp: Any, x: Any, scale: Any, bias: Any, *, axis: Any, epsilon: f
     return standardize(x, axis, epsilon) * scale + bias
 
 
-@atomic
+@function
 def layer_norm(
     x: Any, scale: Any = None, bias: Any = None, axis: Any = -1, epsilon: float = 1e-5
 ) -> Variable:
@@ -123,6 +128,37 @@ def layer_norm(
     scale, bias = 1 if scale is None else scale, 0 if bias is None else bias
     result: Variable = _layer_norm(x, scale, bias, axis, epsilon)
     return result
+
+
+@composite(promote="to_float")
+def rms_norm(xp: Any, x: Any, axis: Any = -1, epsilon: float = 1e-5) -> Any:
+    """x over its root mean square along the given axes"""
+    require_number("epsilon", epsilon, 0)
+    return x * xp.rsqrt(xp.mean(xp.square(x), axis, keepdims=True) + epsilon)
+
+
+@composite(promote="to_float")
+def group_norm(xp: Any, x: Any, *, groups: int, epsilon: float = 1e-5) -> Any:
+    """(batch, channels, ...) arrays, standardised within each example's groups of channels"""
+    require_count("groups", groups)
+    if x.ndim < 2 or x.shape[1] % groups != 0:
+        raise ShapeError(f"group_norm needs channels on axis 1 that divide into {groups} groups.")
+    grouped = x.reshape(x.shape[0], groups, product(x.shape[1:]) // groups)
+    return standardize(grouped, -1, epsilon).reshape(x.shape)
+
+
+@composite(promote="to_float")
+def normalize(xp: Any, x: Any, axis: Any = -1, epsilon: float = 1e-12) -> Any:
+    """x over its Euclidean norm along the given axes, or over epsilon if that is larger"""
+    require_number("epsilon", epsilon, 0)
+    return x / xp.clip(xp.norm(x, axis=axis, keepdims=True), epsilon, None)
+
+
+@composite(promote="to_float")
+def cosine_similarity(xp: Any, a: Any, b: Any, axis: int = -1, epsilon: float = 1e-8) -> Any:
+    """The cosine of the angle between vectors along an axis; 0 if either is zero"""
+    a, b = (xp.broadcast_to(v, broadcast(a.shape, b.shape)) for v in (a, b))
+    return xp.sum(normalize(a, axis, epsilon) * normalize(b, axis, epsilon), axis)
 
 
 @composite(promote="none")  # the running statistics must reach `track` as they are
@@ -143,6 +179,9 @@ def batch_norm(
     momentum * old + (1 - momentum) * the batch's mean or unbiased variance.
     """
     require_number("momentum", momentum, 0, 1)
+    require_number("epsilon", epsilon, 0)
+    if not x.is_float or not mean.is_float or not variance.is_float:
+        raise ShapeError("batch_norm takes floats.", 'Convert with `.astype("float32")`.')
     others, shape = _channels(x, axis)
     for name, v in {"scale": scale, "bias": bias, "mean": mean, "variance": variance}.items():
         require_shape(v, f"batch_norm's {name}", (x.shape[axis],))
@@ -150,9 +189,8 @@ def batch_norm(
     batch_mean, _, batch_variance = _moments(x, others)
     xp.track(mean, batch_mean.ravel(), momentum)
     xp.track(variance, batch_variance.ravel() * count / xp.maximum(count - 1, 1), momentum)
-    return _normalized(x, mean, variance, axis, epsilon) * scale.reshape(shape) + bias.reshape(
-        shape
-    )
+    centered, spread = _in_force(x, mean, variance, axis, epsilon)
+    return centered * (spread * scale.reshape(shape)) + bias.reshape(shape)
 
 
 @batch_norm.gradient
@@ -161,18 +199,18 @@ def _(
 ) -> Any:
     axis, epsilon = attrs["axis"], attrs["epsilon"]
     others, shape = _channels(x, axis)
-    normal = _normalized(x, mean, variance, axis, epsilon)
-    d_scale, d_bias = ops.sum(dy * normal, others), ops.sum(dy, others)
-    spread = ops.rsqrt(variance + epsilon)
-    dx = ops.where(
-        ops.is_training(),
-        _standardize_gradient(dy, normal, x, others, epsilon) * scale.reshape(shape),
-        dy * (scale * spread).reshape(shape),
-    )
-    d_mean = ops.where(ops.is_training(), 0, -d_bias * scale * spread)
-    d_variance = ops.where(ops.is_training(), 0, -0.5 * d_scale * scale * spread**2)
+    centered, spread = _in_force(x, mean, variance, axis, epsilon)
+    gain = spread * scale.reshape(shape)
+    d_bias = ops.sum(dy, others, keepdims=True)
+    d_scale = ops.sum(dy * centered, others, keepdims=True) * spread
+    # Whichever statistics were in force get a gradient; the batch's pass it on to x.
+    d_mean, d_variance = -d_bias * gain, -0.5 * d_scale * gain * spread
+    count, training = product(x.shape[i] for i in others), ops.is_training()
+    dx = dy * gain
+    dx = ops.where(training, dx + (centered * (2 * d_variance / count) + d_mean / count), dx)
+    d_mean, d_variance = ops.where(training, 0, d_mean), ops.where(training, 0, d_variance)
     pairs = (dx, x), (d_scale, scale), (d_bias, bias), (d_mean, mean), (d_variance, variance)
-    return [gradient.astype(v.dtype) for gradient, v in pairs]
+    return [gradient.reshape(v.shape).astype(v.dtype) for gradient, v in pairs]
 
 
 def _channels(x: Variable, axis: int) -> tuple[tuple[int, ...], Any]:
@@ -182,7 +220,11 @@ def _channels(x: Variable, axis: int) -> tuple[tuple[int, ...], Any]:
     return others, replaced((1,) * x.ndim, axis, x.shape[axis])
 
 
-def _normalized(x: Variable, mean: Any, variance: Any, axis: int, epsilon: float) -> Any:
+def _in_force(x: Variable, mean: Any, variance: Any, axis: int, epsilon: float) -> tuple[Any, Any]:
+    """x less the mean, and 1 over the deviation: the batch's in training, else the running ones."""
     others, shape = _channels(x, axis)
-    by_history = (x - mean.reshape(shape)) * ops.rsqrt(variance + epsilon).reshape(shape)
-    return ops.where(ops.is_training(), standardize(x, others, epsilon), by_history)
+    _, centered, batch_variance = _moments(x, others)
+    variance = ops.where(ops.is_training(), batch_variance, variance.reshape(shape))
+    return ops.where(ops.is_training(), centered, x - mean.reshape(shape)), ops.rsqrt(
+        variance + epsilon
+    )

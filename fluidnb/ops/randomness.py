@@ -3,10 +3,13 @@
 import math
 from typing import Any
 
+from fluidnb.ops.functions import function
 from fluidnb.ops.shapes import require_number, variables
-from fluidnb.program import Shape, Type, Variable, atomic
-from fluidnb.program.types import FLOAT32
-from fluidnb.registry import composite, primitive
+from fluidnb.program import DType, Shape, ShapeError, Type, Variable
+from fluidnb.program.dims import as_shape
+from fluidnb.program.program import open_program
+from fluidnb.program.types import FLOAT32, as_dtype
+from fluidnb.registry import OpDef, composite, primitive
 
 
 def _key(*words: int) -> int:
@@ -48,7 +51,7 @@ def _(dy: Any, y: Any, x: Any, rate: float, stream: int) -> Any:
     return _dropout(dy, rate, stream)
 
 
-@atomic
+@function
 def dropout(x: Any, rate: float = 0.5) -> Variable:
     """In training, zero each element with probability `rate` and scale the rest to keep the mean.
 
@@ -57,3 +60,38 @@ def dropout(x: Any, rate: float = 0.5) -> Variable:
     (x,) = variables("dropout", x)
     result: Variable = _dropout(x, rate, x.program.count("random stream"))
     return result
+
+
+@composite(differentiable=False)
+def _random_uniform(xp: Any, *, shape: Shape, stream: int, dtype: DType) -> Any:
+    """Numbers spread evenly from 0 up to 1"""
+    return uniform(shape, stream).astype(dtype)
+
+
+@composite(differentiable=False)
+def _random_normal(xp: Any, *, shape: Shape, stream: int, dtype: DType) -> Any:
+    """Standard normal numbers, by Box and Muller's transform"""
+    radius, angle = uniform((2, *shape), stream)
+    return (xp.sqrt(-2 * xp.log1p(-radius)) * xp.cos(2 * math.pi * angle)).astype(dtype)
+
+
+def _draw(op: OpDef, shape: Any, dtype: Any) -> Variable:
+    program = open_program(f"fl.{op.type}")
+    chosen = program.default_float if dtype is None else as_dtype(dtype)
+    if chosen.kind != "f":
+        raise ShapeError(f"{op.type} draws floats, but the dtype is {chosen}.")
+    variable: Variable = op(as_shape(shape), program.count("random stream"), chosen)
+    variable.weak = dtype is None
+    return variable
+
+
+@function
+def random_uniform(shape: Any, dtype: Any = None) -> Variable:
+    """Numbers from 0 up to 1, fresh in every run and every step of a loop."""
+    return _draw(_random_uniform, shape, dtype)
+
+
+@function
+def random_normal(shape: Any, dtype: Any = None) -> Variable:
+    """Standard normal numbers, fresh in every run and every step of a loop."""
+    return _draw(_random_normal, shape, dtype)

@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 
 from fluidnb import ops
+from fluidnb.ops.functions import function
 from fluidnb.ops.indexing import exactly
 from fluidnb.ops.shapes import (
+    along,
     axes_of,
     axis_of,
     product,
@@ -17,7 +19,7 @@ from fluidnb.ops.shapes import (
     same,
     variables,
 )
-from fluidnb.program import DType, Shape, ShapeError, Size, Type, Variable, atomic
+from fluidnb.program import DType, Shape, ShapeError, Size, Type, Variable
 from fluidnb.program.types import BOOL, INT64
 from fluidnb.registry import composite, primitive
 
@@ -81,22 +83,24 @@ def _(dy: Any, y: Any, x: Any, axis: Any) -> Any:
     return ops.broadcast_to(_restored(dy / _count(x, axis), x, axis), x.shape)
 
 
-def _columns_first(xp: Any, x: Any) -> Any:
-    """x, laid out so that NumPy's inner loop does not run along a short last axis."""
-    is_slow = x.size >= _LARGE and xp is np and x.shape[-1] < _SHORT_ROW and x.flags.c_contiguous
-    return np.moveaxis(np.moveaxis(x, -1, 0).copy(), 0, -1) if is_slow else x
+def _laid_out(xp: Any, x: Any, axis: Any) -> Any:
+    """x, laid out so that NumPy's inner loop does not reduce along a short last axis."""
+    is_last = x.size >= _LARGE and xp is np and axis in (-1, x.ndim - 1)
+    if is_last and x.shape[-1] < _SHORT_ROW and x.flags.c_contiguous:
+        return x.reshape(-1, x.shape[-1]).T.copy().T.reshape(x.shape)
+    return x
 
 
 @primitive(_chosen)
 def max(xp: Any, x: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
     """The largest element. Along one axis the first tie gets the gradient; otherwise they share."""
-    return (_columns_first(xp, x) if axis in (-1, x.ndim - 1) else x).max(axis, keepdims=keepdims)
+    return _laid_out(xp, x, axis).max(axis, keepdims=keepdims)
 
 
 @primitive(_chosen)
 def min(xp: Any, x: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
     """The smallest element. Ties are treated as in `max`."""
-    return (_columns_first(xp, x) if axis in (-1, x.ndim - 1) else x).min(axis, keepdims=keepdims)
+    return _laid_out(xp, x, axis).min(axis, keepdims=keepdims)
 
 
 @max.gradient
@@ -112,7 +116,7 @@ def _(dy: Any, y: Any, x: Any, axis: Any) -> Any:
 def _to_extremes(dy: Any, y: Any, x: Any, axis: Any, find: Any) -> Any:
     dy = _restored(dy, x, axis)
     if isinstance(axis, int):
-        places = ops.arange(x.shape[axis])[(..., *[None] * (x.ndim - 1 - axis_of(axis, x.ndim)))]
+        places = along(ops.arange(x.shape[axis]), axis, x.ndim)
         return ops.where(places == find(x, axis, keepdims=True), dy, 0)
     ties = x == _restored(y, x, axis)
     return ops.where(ties, dy / reduce_sum(ties, axis, keepdims=True), 0)
@@ -148,13 +152,13 @@ def _find(finder: Any, x: Any, axis: Any, keepdims: bool) -> Any:
     return finder(_merged(x, axis), -1).reshape(reduced(x.shape, axis, keepdims))
 
 
-@atomic
+@function
 def argmax(x: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
     """The place of the first largest element; over several axes, as a flat index into them."""
     return _find(_argmax, x, axis, keepdims)
 
 
-@atomic
+@function
 def argmin(x: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
     """The place of the first smallest element; over several axes, as a flat index into them."""
     return _find(_argmin, x, axis, keepdims)
@@ -285,12 +289,14 @@ def _over(a: Any, b: Any) -> Any:
     return ops.where(b != 0, a / ops.where(b != 0, b, 1), 0)
 
 
+def _is_euclidean(ord: Any) -> bool:
+    return ord is None or (isinstance(ord, str) and ord == "fro")
+
+
 @composite(promote="to_float")
-def norm(
-    xp: Any, x: Any, ord: float | None = None, axis: Any = None, keepdims: bool = False
-) -> Any:
+def norm(xp: Any, x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
     """The Euclidean norm over any axes, or a p-norm along one; its gradient at 0 is 0"""
-    if ord is not None:
+    if not _is_euclidean(ord):
         require_number("ord", ord, 1)
         if len(axes_of(axis, x.ndim)) > 1:
             raise ShapeError(
@@ -299,26 +305,27 @@ def norm(
             )
     if ord == math.inf:
         return xp.max(xp.abs(x), axes_of(axis, x.ndim), keepdims)
-    if ord in (None, 2):
+    if _is_euclidean(ord) or ord == 2:
         return xp.sqrt(xp.sum(x * x, axis, keepdims))
     return xp.sum(xp.abs(x) ** ord, axis, keepdims) ** (1 / ord)
 
 
 @norm.gradient
-def _(dy: Any, y: Any, x: Any, ord: float | None, axis: Any) -> Any:
-    if ord is None or ord == 2:
+def _(dy: Any, y: Any, x: Any, ord: Any, axis: Any) -> Any:
+    if _is_euclidean(ord) or ord == 2:
         return x * _restored(_over(dy, y), x, axis)
     if ord == math.inf:
         return ops.sign(x) * _to_extremes(dy, y, abs(x), axes_of(axis, x.ndim), argmax)
     return ops.sign(x) * _over(abs(x), _restored(y, x, axis)) ** (ord - 1) * _restored(dy, x, axis)
 
 
-def finite_peak(x: Variable, axis: Any) -> Any:
-    """What to subtract before `exp`: the largest element, or 0 if that is not finite."""
-    if _count(x, axis) == 0:
-        return ops.zeros(reduced(x.shape, axis, keepdims=True), x.dtype)
-    peak = max(ops.stop_gradient(x), axis, keepdims=True)
-    return ops.where(ops.isfinite(peak), peak, 0)
+@primitive(lambda x, axis: reduced(x.shape, axis, keepdims=True), differentiable=False)
+def finite_peak(xp: Any, x: Any, *, axis: Any) -> Any:
+    """What to subtract before `exp`: the largest element, or 0 if there is no finite largest"""
+    if not x.size:
+        return xp.zeros(reduced(x.shape, axis, keepdims=True), x.dtype)
+    peak = _laid_out(xp, x, axis).max(axis, keepdims=True)
+    return xp.where(xp.isfinite(peak), peak, x.dtype.type(0))
 
 
 @composite(promote="to_float")

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fluidnb.program import Shape, ShapeError, Size, Type, Variable
-from fluidnb.program.dims import show_shape
+from fluidnb.program.dims import as_size, show_shape
 from fluidnb.program.errors import suggest
 from fluidnb.program.program import program_of
 from fluidnb.program.types import BOOL
@@ -19,6 +19,12 @@ def variables(needed_by: str, *operands: Any) -> list[Variable]:
     """The operands of a function that reads their shapes before it adds an op."""
     program = program_of(operands, needed_by)
     return [as_variable(operand, program) for operand in operands]
+
+
+def listed(value: Any) -> list[Any]:
+    """An attribute that may be one value or several, as a list."""
+    several = isinstance(value, tuple | list | range) or (type(value) is np.ndarray and value.ndim)
+    return list(value) if several else [value]
 
 
 def product(sizes: Iterable[Size]) -> Size:
@@ -56,6 +62,15 @@ def elementwise(*inputs: Variable) -> Shape:
     return broadcast(*[v.shape for v in inputs])
 
 
+def numbers(*inputs: Variable) -> Shape:
+    if inputs[0].dtype.kind == "b":
+        raise ShapeError(
+            "This arithmetic is not defined on booleans.",
+            'Use `~`, `&`, `|` and `^` for logic, or convert with `.astype("float32")`.',
+        )
+    return elementwise(*inputs)
+
+
 def comparison(*inputs: Variable) -> Type:
     return Type(elementwise(*inputs), BOOL)
 
@@ -80,7 +95,7 @@ def axes_of(axis: object, rank: int) -> tuple[int, ...]:
     """One axis, several, or all for None; counted from 0, in the order given."""
     if axis is None:
         return tuple(range(rank))
-    axes = tuple(axis_of(a, rank) for a in (axis if isinstance(axis, tuple | list) else [axis]))
+    axes = tuple(axis_of(a, rank) for a in listed(axis))
     if len(set(axes)) < len(axes):
         raise ShapeError(f"The axes {axis} name one axis twice.")
     return axes
@@ -94,6 +109,11 @@ def reduced(shape: Shape, axis: object, keepdims: bool) -> Shape:
 
 def replaced(shape: Shape, axis: int, *sizes: Size) -> Shape:
     return (*shape[:axis], *sizes, *shape[axis + 1 :])
+
+
+def along(values: Variable, axis: int, rank: int) -> Variable:
+    """A vector, shaped to run along one axis of an array of this rank."""
+    return values[(..., *[None] * (rank - 1 - axis_of(axis, rank)))]
 
 
 def require_rank(x: Variable, what: str, *axes: str) -> None:
@@ -129,10 +149,16 @@ def require_number(
     raise ShapeError(f"`{name}` must be {wanted}, but got {value!r}.")
 
 
-def require_count(name: str, value: Any, low: int = 1) -> int:
+def require_count(name: str, value: Any, low: float = 1) -> int:
     if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < low:
-        raise ShapeError(f"`{name}` must be a whole number, at least {low}, but got {value!r}.")
+        limit = f", at least {low}" * (low > -math.inf)
+        raise ShapeError(f"`{name}` must be a whole number{limit}, but got {value!r}.")
     return int(value)
+
+
+def require_size(name: str, value: Any) -> Size:
+    """A whole number from 0 up, or a named size."""
+    return as_size(value) if isinstance(value, str) else require_count(name, value, 0)
 
 
 def require_flag(name: str, value: Any) -> bool:

@@ -1,0 +1,27 @@
+"""The decorator for public functions that check their arguments and then add ops."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+from fluidnb.program import Error, atomic
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def function(build: Callable[P, R]) -> Callable[P, R]:
+    """Make a failed call add nothing, and a call with the wrong arguments an fl.Error."""
+
+    @functools.wraps(build)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        try:
+            return build(*args, **kwargs)
+        except TypeError as cause:
+            if cause.__traceback__ and cause.__traceback__.tb_next:  # the function did start
+                raise
+            names = ", ".join(inspect.signature(build).parameters)
+            raise Error(f"{cause}.", f"It takes ({names}).") from None
+
+    return atomic(call)
