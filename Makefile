@@ -1,19 +1,24 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: lab test lint bench
+.PHONY: lab test lint lint-js bench
 
 lab: .venv/.base
 	$(BIN)/fluidnb lab
 
 test: .venv/.dev
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist loadgroup
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Node is needed for this check alone.
+lint-js:
+	npm install --no-package-lock --no-audit --no-fund
+	npm run check
 
 bench: .venv/.dev
 	$(BIN)/python -m benchmarks

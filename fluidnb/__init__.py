@@ -2,14 +2,18 @@
 
 import importlib
 from functools import partial
+from typing import TYPE_CHECKING
 
-from fluidnb import ops, optimizer, registry
+from fluidnb import layers, ops, optimizer, registry
 from fluidnb.backward import append_backward, gradients
 from fluidnb.control_flow import cond, recurrent, sequence_mask, while_loop
+from fluidnb.debugger import Finding, Report, Trace, check_gradients, check_op, diagnose, trace
 from fluidnb.executor import Executor
+from fluidnb.layers import initializers
 from fluidnb.ops import (
     abs,
     absolute_error,
+    accuracy,
     add,
     add_n,
     all,
@@ -19,8 +23,10 @@ from fluidnb.ops import (
     arcsin,
     arctan,
     arctan2,
+    arctanh,
     argmax,
     argmin,
+    argsort,
     argwhere,
     ascontiguousarray,
     attention,
@@ -37,12 +43,18 @@ from fluidnb.ops import (
     clip,
     concatenate,
     constant,
+    conv1d,
     conv2d,
+    conv2d_transpose,
     cos,
     cosh,
+    cosine_similarity,
     cross_entropy,
     cumprod,
     cumsum,
+    diag,
+    diagonal,
+    diff,
     divide,
     dot,
     dropout,
@@ -63,10 +75,12 @@ from fluidnb.ops import (
     gelu,
     greater,
     greater_equal,
+    group_norm,
     hard_shrink,
     hard_sigmoid,
     hard_swish,
     hinge_loss,
+    hstack,
     huber_loss,
     identity,
     invert,
@@ -79,6 +93,8 @@ from fluidnb.ops import (
     leaky_relu,
     less,
     less_equal,
+    linalg,
+    linspace,
     log,
     log1p,
     log2,
@@ -99,11 +115,14 @@ from fluidnb.ops import (
     mean,
     min,
     minimum,
+    mish,
     moveaxis,
     multiply,
+    nan_to_num,
     negative,
     nll_loss,
     norm,
+    normalize,
     not_equal,
     one_hot,
     ones,
@@ -112,16 +131,24 @@ from fluidnb.ops import (
     pad,
     pow,
     power,
+    prelu,
     prod,
+    random_normal,
+    random_uniform,
     ravel,
     reciprocal,
     relu,
     relu6,
     remainder,
+    repeat,
     reshape,
     rint,
+    rms_norm,
+    roll,
     round,
     rsqrt,
+    segment_sum,
+    selu,
     sigmoid,
     sigmoid_cross_entropy,
     sign,
@@ -134,6 +161,7 @@ from fluidnb.ops import (
     softplus,
     softshrink,
     softsign,
+    sort,
     split,
     sqrt,
     square,
@@ -153,11 +181,15 @@ from fluidnb.ops import (
     tan,
     tanh,
     tanh_shrink,
+    tensordot,
     thresholded_relu,
+    tile,
+    top_k,
     transpose,
     tril,
     triu,
     var,
+    vstack,
     where,
     zeros,
     zeros_like,
@@ -178,9 +210,26 @@ from fluidnb.program import (
 )
 from fluidnb.program.declare import data, name_scope, parameter, state
 from fluidnb.registry import op, override_gradient
+from fluidnb.storage import load, save
+from fluidnb.training import train
 
 __version__ = "0.1.0"
 
 hooks.ops = ops
 hooks.append_backward = append_backward
 hooks.views = partial(importlib.import_module, "fluidnb.views")
+
+
+if TYPE_CHECKING:
+    from fluidnb import views
+    from fluidnb.views import debug
+else:
+
+    def __getattr__(name: str) -> object:
+        """The views load on first use, with the widget libraries that they need."""
+        if name not in ("views", "debug"):
+            raise AttributeError(f"module 'fluidnb' has no attribute {name!r}")
+        return hooks.views() if name == "views" else hooks.views().debug
+
+    def __dir__() -> list[str]:
+        return [*globals(), "debug", "views"]

@@ -60,9 +60,11 @@ class Plan:
         fed: Fed,
         taps: Sequence[Tap] = (),
         stored: Mapping[Variable, Any] | None = None,
+        number: int | None = None,
     ) -> list[Any]:
         """The fetches, then the writes, on the device. `stored` stands in for any leaves' values.
 
+        `number` picks the run whose random numbers to draw; the default is the program's next.
         The results may be views of each other and of the inputs, unless `is_private` says not.
         """
         device = self.device
@@ -82,7 +84,7 @@ class Plan:
         if sizes != fed.sizes:
             self._require_sizes(fed)
             _, settings = self._settings = fed.sizes, evaluate(self.function.settings, fed.sizes)
-        counter = self.program.seed, self.program.runs
+        counter = self.program.seed, self.program.runs if number is None else number
         try:
             with np.errstate(all="ignore"):
                 return self.function.run(inputs, dict(fed.sizes), settings, counter, taps)  # type: ignore[no-any-return]

@@ -1,0 +1,91 @@
+"""Parameters with no gradient, or an all-zero one, and the op where it is lost."""
+
+from collections import deque
+from collections.abc import Collection, Iterator
+
+from fluidnb.backward.generate import cut_of
+from fluidnb.backward.paths import gradient_sources
+from fluidnb.debugger.report import Finding, names
+from fluidnb.debugger.study import Records, Study
+from fluidnb.program import Operator, Variable
+
+
+def missing_gradients(study: Study) -> list[Finding]:
+    return list(study.memo("missing", lambda: list(_missing_gradients(study))))
+
+
+def _missing_gradients(study: Study) -> Iterator[Finding]:
+    groups: dict[tuple[Operator | None, str, bool], list[Variable]] = {}
+    for variable in study.wanted:
+        chosen = variable.kind == "parameter" or not study.falls_back_to_data
+        # A flag on the parameter itself freezes it on purpose.
+        if variable not in study.gradients and chosen and not study.stops.hold(variable):
+            cut = cut_of(study.backward, variable, study.stops)
+            groups.setdefault(cut, []).append(study.original(variable))
+    for (op, reason, connected), variables in groups.items():
+        if connected:
+            headline = f"No gradient reaches {names(variables)}: {reason}."
+            remedy = "If the cut is not meant, remove it; nothing before it can learn."
+            yield Finding(
+                "cut_gradient", op and study.users_op(op), headline, [remedy], (), variables
+            )
+        else:
+            headline = f"The loss does not use {names(variables)}."
+            yield Finding("unused_parameter", None, headline, variables=variables)
+
+
+def zero_gradients(
+    study: Study, records: Records, explained: Collection[Operator]
+) -> Iterator[Finding]:
+    """`explained` are ops already reported as dead."""
+    flows: dict[Variable, bool] = {}
+
+    def is_flowing(variable: Variable) -> bool:
+        if variable not in flows:
+            flows[variable] = any(g.any() for g in records[study.gradients[variable]].values())
+        return flows[variable]
+
+    groups: dict[Operator | None, list[Variable]] = {}
+    for variable in study.wanted:
+        if variable in study.gradients and records[variable][()].size and not is_flowing(variable):
+            onward = study.memo("onward", lambda: _onward(study))
+            todo, seen = deque([variable]), {variable}
+            while todo and not is_flowing(nearest := todo.popleft()):
+                todo += [v for v in onward.get(nearest, ()) if v not in seen]
+                seen.update(todo)
+            groups.setdefault(nearest.op if is_flowing(nearest) else None, []).append(variable)
+    for op, variables in groups.items():
+        originals = [study.original(v) for v in variables]
+        if op is not None and (op.blocks or op.type == "where"):
+            headline = f"{names(variables)}: no gradient on this feed, as `{op.type}` does not run or choose that part."
+            yield Finding("unused_parameter", study.users_op(op), headline, variables=originals)
+        # A sum only lets gradients cancel, as they must for a bias before a normalisation.
+        elif (
+            op is not None and op not in explained and op.type not in ("add", "subtract", "conv2d")
+        ):
+            yield _zeroed(study, records, op, originals)
+
+
+def _zeroed(study: Study, records: Records, op: Operator, variables: list[Variable]) -> Finding:
+    def is_zero(v: Variable) -> bool:
+        return not (
+            v.value.any() if v.kind == "constant" else any(x.any() for x in records[v].values())
+        )
+
+    zeros = [v for v in op.inputs if v.is_float and is_zero(v)]
+    cause = (
+        f"Its input {names(zeros[:1])} is all zeros."
+        if zeros
+        else "Its slope is 0 at every element."
+    )
+    headline = f"The gradient of {names(variables)} is all zeros: `{op.type}` passes none back."
+    return Finding("cut_gradient", study.users_op(op), headline, [cause], (), variables)
+
+
+def _onward(study: Study) -> dict[Variable, list[Variable]]:
+    """For each variable, those on the way to the loss that are computed directly from it."""
+    onward: dict[Variable, list[Variable]] = {}
+    for variable in study.gradients:
+        for source in gradient_sources(variable):
+            onward.setdefault(source, []).append(variable)
+    return onward

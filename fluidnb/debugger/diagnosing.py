@@ -1,0 +1,33 @@
+"""`diagnose`: why right rules give bad gradients."""
+
+import numpy as np
+
+from fluidnb.debugger.cuts import missing_gradients, zero_gradients
+from fluidnb.debugger.flow import dead_units, through_depth, through_time
+from fluidnb.debugger.non_finite import non_finite_findings
+from fluidnb.debugger.report import Report, count
+from fluidnb.debugger.study import Run, study_of
+from fluidnb.debugger.wiring import wiring_findings
+from fluidnb.executor.feeding import Feed
+from fluidnb.program import Variable
+
+
+def diagnose(loss: Variable, feed: Feed | None = None, *, training: bool = True) -> Report:
+    """Find NaN and Inf, cut, vanishing and exploding gradients, dead units and miswired losses.
+
+    Each finding names the op, its line and the time step. It takes the gradient rules for right;
+    `check_gradients` tests those. The program is not changed.
+    """
+    study = study_of(loss, "diagnose", everything=True)
+    run = Run(study, feed, training, double=False)
+    with np.errstate(all="ignore"):
+        records = run.record(run.available([*study.variables, *study.gradients.values()]))
+        findings = [*non_finite_findings(run, records)]
+        if not findings:  # once there is a NaN, the sizes of gradients mean nothing
+            dead = dict(dead_units(study, records))
+            findings += [*dead.values(), *zero_gradients(study, records, dead)]
+            findings += [*through_time(study, records), *through_depth(study, records)]
+    findings += [*missing_gradients(study), *wiring_findings(study)]
+    value = float(records[study.loss][()].item())
+    scope = f"{count(len(study.ops), 'op')} ran forward and backward; the loss is {value:.6g}."
+    return Report(findings, scope, run=run)

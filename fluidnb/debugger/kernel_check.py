@@ -1,0 +1,73 @@
+"""What a user's kernel must be for differences to mean anything: repeatable and precise."""
+
+import numpy as np
+
+from fluidnb.debugger.noise import noise
+from fluidnb.debugger.op_check import OpCheck, joined
+from fluidnb.debugger.probes import could_be_elementwise
+from fluidnb.debugger.slopes import EPSILON
+from fluidnb.debugger.structure import leaves_of
+from fluidnb.program import DType, Operator
+
+
+def kernel_repeats(check: OpCheck) -> bool:
+    return np.array_equal(joined(check.probe.forward()), check.y, equal_nan=True)
+
+
+def rule_repeats(check: OpCheck) -> bool:
+    again = check.backward(check.upstream)
+    return all(np.array_equal(again[i], g, equal_nan=True) for i, g in check.results.items())
+
+
+def kernel_precision(check: OpCheck, index: int) -> DType:
+    """The narrowest float type that shows in a kernel's results, though it was given float64."""
+    x = check.probe.inputs[index]
+    direction = np.where(np.isfinite(x), x + (x == 0), 0) * noise(x.shape, 6)
+
+    def slopes(step: float) -> np.ndarray:
+        after = check.forward(index, x + step * direction)
+        return (after - check.forward(index, x - step * direction)) / step
+
+    coarse = slopes(1e-2)
+    # Only outputs whose change float64 would show clearly can tell, and a step function's cannot.
+    telling = np.isfinite(coarse) & (np.abs(coarse) > 1e-3 * np.abs(check.y))
+
+    def blurred(step: float, by: float) -> bool:
+        agrees = np.abs(slopes(step) - coarse) < by * np.abs(coarse)
+        return 2 * np.count_nonzero(agrees & telling) < np.count_nonzero(telling)
+
+    if not blurred(1e5 * EPSILON, 0.5):
+        return np.dtype("float64")
+    if not blurred(1e-3, 0.1) and not blurred(1e-4, 0.5):
+        return np.dtype("float32")
+    return np.dtype("float64" if blurred(2e-2, 0.2) else "float16")
+
+
+def rule_precision(grad_op: Operator | None) -> DType | None:
+    """A float type that a rule converts to, if that is narrower than what it was given."""
+    if grad_op is None or grad_op.body is None or grad_op.body.source is None:
+        return None
+    assert grad_op.forward is not None
+    given = [
+        v.dtype.itemsize for v in (*grad_op.forward.inputs, *grad_op.forward.outputs) if v.is_float
+    ]
+    casts = [leaf for leaf in leaves_of(grad_op) if leaf.type == "cast" and leaf.inputs[0].is_float]
+    narrow = [v.dtype for leaf in casts for v in leaf.outputs if v.is_float and not v.weak]
+    return next((dtype for dtype in narrow if dtype.itemsize < min(given)), None)
+
+
+def acts_elementwise(check: OpCheck, index: int) -> bool:
+    """Whether moving some elements of an input leaves the outputs of the others as they were."""
+    if not could_be_elementwise(check.probe.op):
+        return False
+    x = check.probe.inputs[index]
+    moved = x + 1e-3 * (np.abs(x) + (x == 0)) * noise(x.shape, 7)
+    all_moved = check.forward(index, moved)
+    places = np.arange(x.size).reshape(x.shape)
+    # Any two places differ in some bit, so each pair is split by one of these masks.
+    for bit in range(max(x.size - 1, 1).bit_length()):
+        mask = (places >> bit) % 2 == 1
+        expected = np.where(check.spread(index, mask), all_moved, check.y)
+        if not np.allclose(check.forward(index, np.where(mask, moved, x)), expected, 1e-9, 0, True):
+            return False
+    return True

@@ -1,0 +1,258 @@
+"""Checking one op's rule for one input, against differences of the op's own outputs.
+
+One random projection settles nearly every case at the cost of two evaluations. Only what it
+leaves in doubt goes on: element by element if the op is elementwise, else to finer projections.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from fluidnb.debugger.noise import noise, norm
+from fluidnb.debugger.probes import Probe, could_be_elementwise
+from fluidnb.debugger.slopes import (
+    EPSILON,
+    RESOLUTION,
+    ROUNDINGS,
+    SLACK,
+    Differences,
+    Judge,
+    Verdict,
+    step_sizes,
+)
+from fluidnb.program import Array
+
+_QUICK_STEP = 3e-7
+_FEW = 64  # up to this many elements, an elementwise op is judged one by one from the start
+
+
+@dataclass
+class Outcome:
+    """How many of an op's slopes for one input got each verdict."""
+
+    verified: int = 0
+    unresolved: int = 0
+    wrong: bool = False
+    faint: bool = False
+    at_kink: bool = False  # what is wrong is the slope at a kink or a tie
+    kinks: Array = field(default_factory=lambda: np.zeros(0, int))  # places in the flat output
+    near_kinks: Array = field(default_factory=lambda: np.zeros(0, int))
+    judge: Judge | None = None  # if it was judged element by element
+
+
+class _Sides(NamedTuple):
+    step: Array
+    left: Array  # the outputs' change from the left up to x, and from x to the right
+    right: Array
+
+
+def joined(arrays: Sequence[Array]) -> Array:
+    return arrays[0].ravel() if len(arrays) == 1 else np.concatenate([a.ravel() for a in arrays])
+
+
+class OpCheck:
+    """A probe, with its outputs as one flat vector, and the rule's answer to a random upstream."""
+
+    def __init__(self, probe: Probe, elementwise: bool, epsilon: float = EPSILON) -> None:
+        self.probe, self.epsilon = probe, epsilon
+        self.elementwise = elementwise and could_be_elementwise(probe.op)
+        outputs = probe.forward()
+        self.shapes = [y.shape for y in outputs]
+        self.y = joined(outputs)
+        self.upstream = noise(self.y.shape, 1)
+        self.results = self.backward(self.upstream)
+
+    def backward(self, upstream: Array) -> dict[int, Array]:
+        if len(self.shapes) == 1:
+            return self.probe.backward([upstream.reshape(self.shapes[0])])
+        pieces = np.split(upstream, np.cumsum([np.prod(s, dtype=int) for s in self.shapes])[:-1])
+        return self.probe.backward([p.reshape(s) for p, s in zip(pieces, self.shapes, strict=True)])
+
+    def forward(self, index: int, value: Array) -> Array:
+        return joined(self.probe.forward(index, value))
+
+    def on(self, probe: Probe) -> OpCheck:
+        return OpCheck(probe, self.elementwise, self.epsilon)
+
+    @cached_property
+    def y_size(self) -> float:
+        return float(np.abs(self.y[np.isfinite(self.y)]).max(initial=0))
+
+    def spread(self, index: int, array: Array) -> Array:
+        """An array shaped like an input of an elementwise op, with an entry for each output."""
+        shape = self.shapes[0]
+        return np.broadcast_to(self.probe.aligned(index, array, len(shape)), shape).ravel()
+
+    def outcome(self, index: int) -> Outcome:
+        outcome = self._outcome(index)
+        if not outcome.wrong and (outcome.faint or (outcome.unresolved and not outcome.verified)):
+            # Rounding may explain a tiny gap here, or hide a real one. A rule that is also wrong
+            # on ordinary values of the same signs is simply wrong.
+            outcome.wrong = self.on(self.moderated())._outcome(index).wrong
+        return outcome
+
+    def moderated(self) -> Probe:
+        inputs = [
+            np.where(x == 0, 0, np.copysign(0.6 * noise(x.shape, 5 + i), x))
+            if x.dtype.kind == "f"
+            else x
+            for i, x in enumerate(self.probe.inputs)
+        ]
+        return replace(self.probe, inputs=inputs)
+
+    def is_one_by_one(self, index: int) -> bool:
+        result = self.results.get(index)
+        return self.elementwise and (result is None or result.shape == self.shapes[0])
+
+    def _outcome(self, index: int) -> Outcome:
+        if not self.y.size or not self.probe.inputs[index].size:
+            return Outcome()
+        one_by_one = self.is_one_by_one(index)
+        if not (one_by_one and self.y.size <= _FEW) and self._clearly_right(index):
+            return Outcome(verified=self.y.size)
+        return self.by_element(index) if one_by_one else self._by_projection(index)
+
+    def _clearly_right(self, index: int) -> bool:
+        x, y = self.probe.inputs[index], self.y
+        step = noise(x.shape, 2) * (_QUICK_STEP * (norm(x) / x.size**0.5 or 1))
+        after, before = self.forward(index, x + step), self.forward(index, x - step)
+        change, bend = after - before, after + before
+        bend -= y
+        bend -= y
+        claimed = 2 * np.vdot(self.probe.gradient(index, self.results), step)
+        tolerance = 4 * norm(bend) + ROUNDINGS * self.epsilon * norm(y)
+        # Large outputs must not drown small ones: ask for the resolution of the lowest tenth.
+        sample = np.abs(change[:: change.size // 512 | 1])
+        sample = np.sort(sample[sample > 0])
+        resolved = sample.size > 0 and tolerance <= 10 * RESOLUTION * sample[sample.size // 10]
+        resolved = resolved and tolerance <= 0.1 * RESOLUTION * norm(change)
+        return bool(resolved and abs(claimed - self.upstream @ change) <= tolerance)
+
+    def _sides(self, index: int, step: Array) -> _Sides:
+        x = self.probe.inputs[index]
+        step = np.where(np.isfinite(x), (x + step) - x, 0)  # the step that floats really take
+        left, right = self.y - self.forward(index, x - step), self.forward(index, x + step) - self.y
+        return _Sides(step, left, right)
+
+    def by_element(self, index: int) -> Outcome:
+        x, y = self.probe.inputs[index], self.y
+        result, size = self.results.get(index), np.abs(self.spread(index, x))
+        claimed = np.zeros(y.size) if result is None else result.ravel() / self.upstream
+        claimed[~np.isfinite(y + size)] = np.nan
+        judge = Judge(claimed, np.maximum(np.maximum(size, np.abs(y)), 1), self.epsilon)
+        for sizes in step_sizes(x, self.y_size, self.epsilon):
+            sides, places = self._sides(index, sizes), judge.open
+            step = self.spread(index, sides.step)[places]
+            left, right = (
+                np.where(np.isinf(d), np.nan, d) for d in (sides.left[places], sides.right[places])
+            )
+            terms = np.abs(y[places]) + np.fmax(np.abs(left), np.abs(right))
+            judge.consider(
+                Differences(
+                    left / step, right / step, ROUNDINGS * self.epsilon * terms / step, step
+                )
+            )
+            if not judge.open.size or (judge.verdicts == Verdict.WRONG).any():
+                break
+        counts = np.bincount(judge.verdicts[np.isfinite(claimed)], minlength=len(Verdict))
+        return Outcome(
+            verified=counts[Verdict.VERIFIED] + counts[Verdict.KINK],
+            unresolved=counts[Verdict.UNRESOLVED] + counts[Verdict.FAINT],
+            wrong=counts[Verdict.WRONG] > 0,
+            faint=counts[Verdict.FAINT] > 0,
+            kinks=np.flatnonzero(judge.verdicts == Verdict.KINK),
+            near_kinks=np.flatnonzero(judge.near_kink & (judge.verdicts == Verdict.VERIFIED)),
+            judge=judge,
+        )
+
+    def _claim(self, index: int, upstream: Array, step: Array) -> tuple[float, float]:
+        """The change in upstream · y that the rule predicts for a step, and its terms' size."""
+        terms = self.probe.gradient(index, self.backward(upstream)) * step
+        terms = np.where(step == 0, 0, terms)
+        return float(terms.sum()), norm(terms)
+
+    def _by_projection(self, index: int) -> Outcome:
+        """Find the outputs that are smooth at two steps, and test those tightly, together."""
+        x, outcome = self.probe.inputs[index], Outcome()
+        movable = np.isfinite(self.probe.gradient(index, self.results))
+        pending, kinked = np.isfinite(self.y), np.zeros(self.y.size, bool)
+        gaps: list[float] = []
+        for rung, sizes in enumerate(step_sizes(x, self.y_size, self.epsilon)):
+            direction = sizes * noise(x.shape, 3 + rung) * movable
+            far, near = self._sides(index, direction), self._sides(index, direction / 4)
+            change = (far.left + far.right) / 2
+            rounding = ROUNDINGS * self.epsilon * (np.abs(self.y) + np.abs(change))
+            error = np.abs(change - 2 * (near.left + near.right))
+            error += np.abs((far.right - far.left) - 16 * (near.right - near.left)) / 4
+            moving = np.abs(change[pending & np.isfinite(change) & (change != 0)])
+            typical = float(np.median(moving)) if moving.size else 0.0
+            allowed = 1e-4 * np.maximum(np.abs(change), typical) + 8 * rounding
+            smooth = pending & (error <= allowed) & np.isfinite(error)
+            if rung < 2:  # at a kink, each side is a straight line of its own
+                crooked = np.abs(far.left - 4 * near.left) + np.abs(far.right - 4 * near.right)
+                kinked |= pending & ~smooth & (crooked < 1e-3 * np.abs(far.right - far.left))
+                pending &= ~kinked
+            damping = np.maximum(np.abs(change) / (30 * typical or np.inf), 1)
+            upstream = np.where(smooth, self.upstream / damping, 0)
+            change, error = (np.where(smooth, a, 0) * upstream for a in (change, error + rounding))
+            claimed, terms = self._claim(index, upstream, far.step)
+            gap, tolerance, scale = (
+                abs(claimed - change.sum()),
+                4 * norm(error),
+                max(norm(change), terms),
+            )
+            resolved = tolerance <= (RESOLUTION * scale or 1e-6 * norm(far.step) * smooth.size**0.5)
+            if resolved and gap <= tolerance + SLACK / 3 * scale:
+                outcome.verified += int(smooth.sum())
+                pending &= ~smooth
+                gaps = [] if not pending.any() else gaps
+            elif gap > 10 * tolerance + SLACK * scale:
+                gaps.append(gap)
+            magnitude = max(1.0, self.y_size, float(np.abs(x[np.isfinite(x)]).max(initial=0)))
+            outcome.faint = len(gaps) > 1
+            outcome.wrong = outcome.faint and max(gaps) > 1e4 * self.epsilon * magnitude
+            if outcome.wrong or not pending.any():
+                break
+        outcome.unresolved, outcome.kinks = int(pending.sum()), np.flatnonzero(kinked)
+        if kinked.any() and not outcome.wrong:
+            outcome.verified += outcome.kinks.size
+            outcome.wrong = outcome.at_kink = not self._kinks_hold(index, kinked, movable)
+        return outcome
+
+    def _kinks_hold(self, index: int, kinked: Array, movable: Array) -> bool:
+        """Whether the rule picks slopes that the op has on some side of its kinks and ties."""
+        x = self.probe.inputs[index]
+        size = next(step_sizes(x, self.y_size, self.epsilon)).min() * movable
+        # Moving all elements alike keeps ties tied, so their shares must add up to the whole.
+        together = self._sides(index, size)
+        steady = kinked & (np.abs(together.right - together.left) < 1e-4 * np.abs(together.right))
+        if steady.any():
+            upstream = self.upstream * steady
+            change = np.where(steady, together.right, 0) * upstream
+            if abs(self._claim(index, upstream, together.step)[0] - change.sum()) > 1e-2 * norm(
+                change
+            ):
+                return False
+        sides = self._sides(index, size * noise(x.shape, 4))
+        for place in np.flatnonzero(kinked)[:: max(1, int(kinked.sum()) // 2)][:2]:
+            claimed, terms = self._claim(index, 1.0 * (np.arange(kinked.size) == place), sides.step)
+            slopes = [sides.left[place], sides.right[place]]
+            for seed in range(33):
+                margin = 1e-3 * max(terms, *map(abs, slopes))
+                if min(slopes) - margin <= claimed <= max(slopes) + margin:
+                    break
+                # A sort or a median has more pieces than two sides show: look around the point.
+                nearby = x + 30 * size * noise(x.shape, 20 + seed)
+                after, before = (
+                    self.forward(index, nearby + sides.step),
+                    self.forward(index, nearby),
+                )
+                slopes.append(after[place] - before[place])
+            else:
+                return False
+        return True

@@ -1,0 +1,230 @@
+"""Checking each op on the path alone, and putting what that shows into words."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+from fluidnb.debugger import kernel_check
+from fluidnb.debugger.mistakes import gather_evidence, name_mistake
+from fluidnb.debugger.op_check import OpCheck, Outcome
+from fluidnb.debugger.probes import Probe, probes_of
+from fluidnb.debugger.report import Finding, at_step, count, show_position
+from fluidnb.debugger.structure import inside, is_elementwise, is_users
+from fluidnb.debugger.study import Records, Run, Steps, Study
+from fluidnb.program import Array, Operator, Source, Variable
+from fluidnb.registry.rules import rule_in_force, rule_line
+
+Status = Literal["verified", "kink", "unresolved", "wrong"]
+
+
+@dataclass(eq=False)
+class CheckedOp:
+    """One op of the study, and what checking it alone gave."""
+
+    op: Operator
+    grad_op: Operator | None
+    findings: list[Finding] = field(default_factory=list)
+    kinks: list[tuple[Steps, int]] = field(default_factory=list)  # some places in its output
+
+    @property
+    def status(self) -> Status:
+        kinds = {finding.kind for finding in self.findings}
+        if "wrong_gradient" in kinds:
+            return "wrong"
+        return "unresolved" if "unresolved" in kinds else "kink" if kinds else "verified"
+
+
+def ops_to_check(study: Study) -> dict[Operator, Operator | None]:
+    """Each op that a gradient reaches, with its grad op; None if its rule gave nothing."""
+    grad_ops = {d.op: d.added[0] for d in study.backward.log if d.kind == "rule"}
+    return {
+        op: grad_ops.get(op)
+        for op in study.ops
+        if not op.blocks
+        and any(v in study.gradients for v in op.outputs)
+        and not study.path.isdisjoint(op.inputs)
+        and (op.definition.differentiable or op in grad_ops)
+    }
+
+
+def checked_inputs(study: Study, op: Operator) -> list[int]:
+    return [i for i, v in enumerate(op.inputs) if v in study.path]
+
+
+def prepare(study: Study, probe: Probe) -> tuple[OpCheck, np.dtype]:
+    """A check that fits the op's kernel, and the float type that the kernel computes in."""
+    op = probe.op
+    check = OpCheck(probe, study.memo(("elementwise", op), lambda: is_elementwise(op)))
+    if not check.y.size or not study.memo(("users", op), lambda: is_users(op)):
+        return check, np.dtype("float64")
+    indices = [i for i in checked_inputs(study, op) if probe.inputs[i].size]
+    if inside(op) is None:
+        check.elementwise = all(kernel_check.acts_elementwise(check, i) for i in indices)
+    found = [kernel_check.kernel_precision(check, i) for i in indices]
+    precision = min(found, key=lambda dtype: dtype.itemsize, default=np.dtype("float64"))
+    check.epsilon = float(np.finfo(precision).eps)
+    return check, precision
+
+
+def check_op_alone(run: Run, records: Records, op: Operator, grad_op: Operator | None) -> CheckedOp:
+    checked = CheckedOp(op, grad_op)
+    said: set[tuple[str, str | None]] = set()
+    for probe in probes_of(run, records, op, grad_op):
+        for finding in _Describer(run.study, checked, probe).findings():
+            if (finding.kind, finding.mistake) not in said:
+                said.add((finding.kind, finding.mistake))
+                checked.findings.append(finding)
+        if checked.status == "wrong":
+            checked.findings = [f for f in checked.findings if f.kind != "kink"]
+            break
+    return checked
+
+
+class _Describer:
+    def __init__(self, study: Study, checked: CheckedOp, probe: Probe) -> None:
+        self.study, self.checked, self.op = study, checked, checked.op
+        self.check, self.precision = prepare(study, probe)
+
+    def findings(self) -> Iterator[Finding]:
+        op, grad_op, check = self.op, self.checked.grad_op, self.check
+        if self.study.memo(("users", op), lambda: is_users(op)) and not kernel_check.kernel_repeats(
+            check
+        ):
+            yield self._unrepeatable("kernel")
+            return
+        if self._rule and not kernel_check.rule_repeats(check):
+            yield self._unrepeatable("gradient rule")
+            return
+        narrow = self.study.memo(("precision", op), lambda: kernel_check.rule_precision(grad_op))
+        if self.precision != np.float64 or narrow is not None:
+            yield self._imprecise(narrow)
+        outcomes = {i: check.outcome(i) for i in checked_inputs(self.study, op)}
+        if wrong := [i for i, outcome in outcomes.items() if outcome.wrong]:
+            yield self._wrong(wrong, outcomes)
+            return
+        for index, outcome in sorted(outcomes.items(), key=lambda item: item[1].verified > 0):
+            if outcome.unresolved:
+                yield self._unresolved(index, outcome)
+            if outcome.kinks.size or outcome.near_kinks.size:
+                yield self._kinked(outcome)
+
+    @property
+    def _rule(self) -> Source | None:
+        grad_op = self.checked.grad_op
+        if grad_op is None or grad_op.body is None:
+            return rule_line(rule_in_force(self.op.definition))
+        return grad_op.body.source or (self.op.body and self.op.body.source)
+
+    def _finding(self, kind: str, headline: str, *details: str, **more: object) -> Finding:
+        return Finding(
+            kind, self.study.users_op(self.op), headline, details, rule=self._rule, **more
+        )  # type: ignore[arg-type]
+
+    def _unrepeatable(self, part: str) -> Finding:
+        return self._finding(
+            "unresolved",
+            f"The {part} of `{self.op.type}` is not deterministic, so it cannot be checked.",
+            "It gave two results for the same inputs. Pass random numbers in as an input, or use "
+            "fl.dropout, whose masks can be replayed.",
+            mistake="not_deterministic",
+            unverified=True,
+        )
+
+    def _imprecise(self, narrow: np.dtype | None) -> Finding:
+        part, dtype = ("kernel", self.precision) if narrow is None else ("gradient rule", narrow)
+        return self._finding(
+            "unresolved",
+            f"The {part} of `{self.op.type}` computes in {dtype}, a lower precision than it is given.",
+            "Compute in the inputs' dtype."
+            + " It was checked with coarser steps." * (narrow is None),
+            mistake="low_precision",
+        )
+
+    def _labels(self) -> list[str]:
+        names = self.op.definition.current.input_names
+        return [names[i] if i < len(names) else f"input {i}" for i in range(len(self.op.inputs))]
+
+    def _wrong(self, wrong: list[int], outcomes: dict[int, Outcome]) -> Finding:
+        op, labels, index = self.op, self._labels(), wrong[0]
+        check, outcome = self.check, outcomes[index]
+        if outcome.judge is None:
+            check, outcome = _first_wrong_execution(check, index, outcome)
+        evidence = gather_evidence(check, index, outcome.judge)
+        if not evidence.wrong.any() and not outcome.at_kink:  # it showed only on ordinary values
+            moderate = check.on(check.moderated())
+            evidence = gather_evidence(moderate, index, moderate.outcome(index).judge)
+        mistake, elements = name_mistake(evidence, outcome, labels), evidence.worst()
+        steps = evidence.locate(evidence.places[evidence.wrong.argmax()])[0]
+        subject = "second derivative" if op.forward else "gradient"
+        name = self.study.users_op(op).type
+        headline = f"The {subject} of `{name}` for `{labels[index]}` {mistake.text}."
+        details = [f"It first goes wrong{at_step(steps)}."] * bool(steps)
+        details += [f"`{op.type}` is right, but differentiating it is not."] * bool(op.forward)
+        details += [f"The gradient for `{labels[i]}` is wrong too." for i in wrong[1:4]]
+        details += ["Worst elements, for a random upstream gradient:"] * bool(elements)
+        details += [
+            f"  {labels[index]}{show_position(e.position)} = {e.value:.5g}{at_step(e.steps)}: "
+            f"analytic {e.analytic:.6g}, numeric {e.numeric:.6g}"
+            for e in elements
+        ]
+        variables = [self.study.original(op.inputs[i]) for i in wrong]
+        more = {"mistake": mistake.name, "elements": elements, "variables": variables}
+        return self._finding("wrong_gradient", headline, *details, steps=steps, **more)
+
+    def _unresolved(self, index: int, outcome: Outcome) -> Finding:
+        share = count(outcome.unresolved, "element") if outcome.verified else "any element"
+        variable: Variable = self.study.original(self.op.inputs[index])
+        return self._finding(
+            "unresolved",
+            f"The gradient of `{self.op.type}` could not be verified for {share}.",
+            "No step size gives a clear slope there: the op is saturated, jumps, or is at the edge "
+            "of its domain. Nothing points to a wrong rule.",
+            variables=[variable],
+            unverified=not outcome.verified,
+        )
+
+    def _kinked(self, outcome: Outcome) -> Finding:
+        places = np.union1d(outcome.kinks, outcome.near_kinks)
+        self.checked.kinks += self._located(outcome.kinks)
+        steps, _ = self._located(places[:1])[0]
+        shown = [np.unravel_index(p, self.check.shapes[0]) for p in places[:4]] * (
+            len(self.check.shapes) == 1
+        )
+        looped = any(self.check.probe.looped)
+        where = ", ".join(dict.fromkeys(show_position(p[looped:]) for p in shown if p[looped:]))
+        return self._finding(
+            "kink",
+            f"`{self.op.type}` is at or near a kink in {count(places.size, 'element')}"
+            + (f", such as {where}." if where else "."),
+            "Its rule picks a slope between the one-sided ones, which is valid.",
+            steps=steps,
+        )
+
+    def _located(self, places: Array) -> list[tuple[Steps, int]]:
+        """Some places in the flat output, as a step and a place in that step's first output."""
+        probe = self.check.probe
+        total = int(np.prod(self.check.shapes[0]))
+        each = max(total // len(probe.steps), 1)
+        return [
+            (probe.steps[p % max(total, 1) // each], int(p % each))
+            for p in places[:: places.size // 8 + 1]
+        ]
+
+
+def _first_wrong_execution(check: OpCheck, index: int, outcome: Outcome) -> tuple[OpCheck, Outcome]:
+    """Narrow an op in a loop down to the first step at which it is wrong."""
+    while len(check.probe.steps) > 1:
+        length = len(check.probe.steps)
+        for start, stop in ((0, 1), (1, length // 2 + 1), (length // 2 + 1, length)):
+            if start < stop:
+                part = check.on(check.probe.part(start, stop))
+                if (found := part.outcome(index)).wrong:
+                    check, outcome = part, found
+                    break
+        else:
+            break
+    return check, outcome

@@ -1,0 +1,19 @@
+"""A progress bar that appears only once work has proved slow."""
+
+import time
+from collections.abc import Collection, Iterator
+from typing import TypeVar
+
+T = TypeVar("T")
+
+PATIENCE = 2.0  # seconds
+
+
+def with_progress(items: Collection[T], label: str) -> Iterator[T]:
+    remaining, start = iter(items), time.monotonic()
+    for done, item in enumerate(remaining, 1):
+        yield item
+        if time.monotonic() - start > PATIENCE:
+            from tqdm.auto import tqdm
+
+            yield from tqdm(remaining, label, total=len(items), initial=done, leave=False)

@@ -1,0 +1,163 @@
+"""What the debugger found, as plain data that prints well."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, TypeAlias
+
+from fluidnb.debugger.study import Run, Steps
+from fluidnb.program import GradientError, Operator, Program, Source, Variable, hooks
+
+Kind: TypeAlias = Literal[
+    "wrong_gradient",
+    "non_finite",
+    "cut_gradient",
+    "vanishing",
+    "exploding",
+    "dead_units",
+    "suspicious_broadcast",
+    "double_softmax",
+    "kink",
+    "unresolved",
+    "unused_parameter",
+]
+
+# Most important first. Causes come before the symptoms that they bring.
+_SEVERITY: dict[Kind, str] = {
+    "wrong_gradient": "fault",
+    "non_finite": "fault",
+    "suspicious_broadcast": "warning",
+    "double_softmax": "warning",
+    "dead_units": "warning",
+    "cut_gradient": "warning",
+    "exploding": "warning",
+    "vanishing": "warning",
+    "unresolved": "note",
+    "kink": "note",
+    "unused_parameter": "note",
+}
+_NOTES_SHOWN = 5
+
+
+class Element(NamedTuple):
+    """One element of a wrong gradient, for the check's random upstream gradient."""
+
+    position: tuple[int, ...]
+    value: float
+    analytic: float
+    numeric: float
+    steps: Steps = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Finding:
+    kind: Kind
+    op: Operator | None  # the user's forward op
+    headline: str
+    details: Sequence[str] = ()
+    steps: Steps = ()  # the time index of each loop around the op, outermost first
+    variables: Sequence[Variable] = ()  # the parameters or inputs concerned
+    mistake: str | None = None  # for a wrong gradient, such as "sign" or "transposed"
+    rule: Source | None = None  # where the user's rule is written
+    elements: Sequence[Element] = ()  # the worst first
+    path: Sequence[Operator] = ()  # the ops by which a NaN or Inf reached the result
+    unverified: bool = False  # a gradient could not be verified at all
+
+    @property
+    def severity(self) -> str:
+        """ "fault", "warning" or "note" """
+        return _SEVERITY[self.kind]
+
+    @property
+    def step(self) -> int | None:
+        """The time index in the outermost loop, or None outside loops."""
+        return self.steps[0] if self.steps else None
+
+    @property
+    def message(self) -> str:
+        lines = [f"In {self.op.source}"] if self.op else []
+        lines += [f"Its rule is in {self.rule.place}, line {self.rule.line}"] if self.rule else []
+        return "\n".join([self.headline, *lines, *self.details])
+
+    def __str__(self) -> str:
+        body = textwrap.indent(self.message, "    ").lstrip()
+        return f"{self.severity.upper()} {self.kind}: {body}"
+
+    def __repr__(self) -> str:
+        return f"<{self.kind}: {self.headline}>"
+
+
+@dataclass(eq=False, repr=False)
+class Report:
+    """The findings of `diagnose` or `check_gradients`, most important first."""
+
+    findings: list[Finding]
+    scope: str  # what was examined, in words
+    run: Run = field(kw_only=True)
+
+    def __post_init__(self) -> None:
+        order = list(_SEVERITY)
+        self.findings.sort(key=lambda f: (order.index(f.kind), not f.unverified))
+
+    @property
+    def program(self) -> Program:
+        """A copy of the ops that the loss needs, under the same names, with their grad ops."""
+        return self.run.study.program
+
+    @property
+    def ok(self) -> bool:
+        """False if any finding is a fault, or if some gradient could not be verified at all."""
+        return not any(f.severity == "fault" or f.unverified for f in self.findings)
+
+    @property
+    def verdict(self) -> str:
+        severities = [f.severity for f in self.findings]
+        counts = [
+            count(severities.count(severity), severity)
+            for severity in ("fault", "warning", "note")
+            if severity in severities
+        ]
+        if "fault" in severities:
+            return f"FAILED: {', '.join(counts)}."
+        if not self.ok:
+            return "NOT VERIFIED: some gradients could not be checked."
+        return "OK: " + ", ".join(["no faults", *counts]) + "."
+
+    def raise_if_failed(self) -> None:
+        """Raise an `fl.Error` that holds the findings, unless `ok`."""
+        if not self.ok:
+            raise GradientError(str(self))
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        notes = [f for f in self.findings if f.severity == "note" and not f.unverified]
+        hidden = notes[_NOTES_SHOWN:]
+        parts = [f"{self.verdict} {self.scope}", *(f for f in self.findings if f not in hidden)]
+        parts += [f"And {count(len(hidden), 'more note')} in `.findings`."] if hidden else []
+        return "\n\n".join(map(str, parts))
+
+    __repr__ = __str__
+
+    def _ipython_display_(self) -> None:
+        hooks.views().show(self)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def names(variables: Sequence[Variable], most: int = 4) -> str:
+    shown = ", ".join(f"`{v.name}`" for v in variables[:most])
+    return shown + (f" and {len(variables) - most} more" if len(variables) > most else "")
+
+
+def at_step(steps: Steps) -> str:
+    return f" at step {', inner step '.join(map(str, steps))}" if steps else ""
+
+
+def show_position(position: Sequence[int]) -> str:
+    return f"[{', '.join(map(str, position))}]" if position else ""

@@ -1,0 +1,39 @@
+"""Questions about what an op is made of."""
+
+from collections.abc import Iterator
+
+from fluidnb.program import Block, Operator
+from fluidnb.registry.kernels import inspect_kernel
+
+
+def inside(op: Operator) -> Block | None:
+    """The ops that an op consists of; None for a primitive, a loop or an opaque kernel."""
+    definition = op.definition.current
+    if op.body is not None:
+        return op.body.block
+    if definition.primitive or definition.kernel is None:
+        return None
+    return inspect_kernel(definition, op.inputs, op.attrs, op.block.program).body
+
+
+def leaves_of(op: Operator) -> Iterator[Operator]:
+    """The primitives and opaque kernels that an op comes down to."""
+    if (body := inside(op)) is None:
+        yield op
+    else:
+        for inner in body.walk():
+            yield from leaves_of(inner)
+
+
+def is_elementwise(op: Operator) -> bool:
+    """Whether each output element is known to depend only on the matching input elements."""
+    return all(
+        leaf.definition.elementwise or not leaf.inputs or leaf.type == "broadcast_to"
+        for leaf in leaves_of(op)
+    )
+
+
+def is_users(op: Operator) -> bool:
+    """Whether any of a user's kernels runs as part of an op."""
+    body = op.body.block.walk() if op.body else ()
+    return (not op.definition.builtin and not op.body) or any(map(is_users, body))

@@ -1,0 +1,384 @@
+"""`trace`: every value and gradient of one run, at every step of every loop."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fluidnb.control_flow import Loop
+from fluidnb.debugger.noise import norm
+from fluidnb.debugger.report import at_step, count
+from fluidnb.debugger.study import Run, Steps, loops_around, study_of
+from fluidnb.executor.feeding import Feed
+from fluidnb.executor.lowering import Tap
+from fluidnb.ops.shapes import require_number
+from fluidnb.program import Array, Error, Operator, Variable, hooks
+from fluidnb.program.dims import evaluate, names_in
+
+MEMORY_LIMIT = 512 * 2**20
+
+
+class Summary(NamedTuple):
+    """What a trace keeps of an array that is past its memory limit."""
+
+    shape: tuple[int, ...]
+    norm: float
+    non_finite: int
+
+    @classmethod
+    def of(cls, value: Any) -> Summary:
+        if isinstance(value, Summary):
+            return value
+        size = norm(value)
+        return cls(value.shape, size, 0 if np.isfinite(size) else int((~np.isfinite(value)).sum()))
+
+
+class Share(NamedTuple):
+    """One use's part of a variable's gradient, summed over time."""
+
+    op: Operator
+    gradient: Array
+
+
+class Stop(NamedTuple):
+    """Where a breakpoint hit: a variable's value or, going backward, its gradient."""
+
+    op: Operator
+    variable: Variable
+    steps: Steps
+    backward: bool
+    value: Array
+
+    @property
+    def step(self) -> int | None:
+        return self.steps[0] if self.steps else None
+
+    def __repr__(self) -> str:
+        what = f"the {'gradient' if self.backward else 'value'} of `{self.variable.name}`"
+        return f"<Stop: {what}{at_step(self.steps)}, from `{self.op.type}` in {self.op.source}>"
+
+
+class Trace:
+    """One run, forward and backward. Ask about a variable as itself or by name."""
+
+    def __init__(self, run: Run, memory_limit: float) -> None:
+        self.run, self.study = run, run.study
+        # A copy of the ops that the loss needs, under the same names, with their grad ops.
+        self.program = self.study.program
+        variables = run.available([*self.study.variables, *self.study.gradients.values()])
+        sizes = run.fed.sizes
+        estimate = self.study.memo(
+            ("bytes", *sizes.items()), lambda: sum(_bytes(v, sizes) for v in variables)
+        )
+        self._room = memory_limit
+        if estimate <= memory_limit:
+            self._records = run.record(variables)
+        else:
+            self._records = {v: {(): run.leaves[v]} if v in run.leaves else {} for v in variables}
+            taps = {v: self._keeper(v) for v in variables if v not in run.leaves}
+            run.compute([self.study.loss], taps)
+        self.loss = float(self._values(self.study.loss)[()].item())
+
+    def _keeper(self, variable: Variable) -> Tap:
+        values = self._records[variable]
+
+        def keep(steps: Steps, value: Any) -> Any:
+            fits = value.nbytes <= max(self._room, 16)
+            self._room -= value.nbytes * fits
+            values[steps] = value if fits else Summary.of(value)
+            return value
+
+        return keep
+
+    def value(self, variable: Variable | str, step: int | Steps | None = None) -> Any:
+        """A variable's value; for one made in a loop, stacked over time or at the given step.
+
+        Padding and steps that did not run hold zeros. It is None if it was never computed.
+        """
+        own = self.study.find(variable)
+        return self._assembled(own, own, step)
+
+    def grad(self, variable: Variable | str, step: int | Steps | None = None) -> Any:
+        """The loss's gradient for a variable, like `value`; None if no path leads to the loss."""
+        own = self.study.find(variable)
+        gradient = self.study.gradients.get(own)
+        return None if gradient is None else self._assembled(gradient, own, step)
+
+    def ran(self, variable: Variable | str) -> Array:
+        """Whether the variable was computed at each step, with an axis for each loop around it."""
+        own = self.study.find(variable)
+        return self._table(own, dict.fromkeys(self._held(own), np.True_), np.bool_)
+
+    def mask(self, variable: Variable | str) -> Array | None:
+        """In a loop with lengths, which rows are real at each step; otherwise None."""
+        own = self.study.find(variable)
+        loops = [Loop(op) for op in loops_around(own)]
+        active = [loop.slices[-1] for loop in loops if loop.is_forward_with_lengths]
+        return self._assembled(active[-1], active[-1], None) if active else None
+
+    def norms(self, variable: Variable | str) -> Array:
+        """The norm of the variable's value at each step, from the summaries where need be."""
+        own = self.study.find(variable)
+        return self._norms(own, own)
+
+    def grad_norms(self, variable: Variable | str) -> Array | None:
+        """The norm of the variable's gradient at each step."""
+        own = self.study.find(variable)
+        gradient = self.study.gradients.get(own)
+        return None if gradient is None else self._norms(gradient, own)
+
+    def grad_by_use(self, variable: Variable | str) -> list[Share]:
+        """A variable's gradient, split among the ops that read it, in program order."""
+        own = self.study.find(variable)
+        uses = self._uses(own)
+        totals: dict[Operator, Any] = dict.fromkeys(reversed(uses.values()), 0)
+
+        def add(use: Operator, steps: Steps, share: Array) -> None:
+            totals[use] = totals[use] + share
+
+        self._visit_shares(uses, add)
+        zeros = np.zeros_like(self.value(own, (0,) * len(loops_around(own))))
+        return [Share(self.study.users_op(op), zeros + total) for op, total in totals.items()]
+
+    def grad_by_step(self, variable: Variable | str, norms: bool = False) -> Array:
+        """Each time step's share of the gradient of a weight that loops read; or just its norm.
+
+        Uses outside loops are left out; `grad_by_use` has those.
+        """
+        own = self.study.find(variable)
+        depth = len(loops_around(own))
+        uses = {g: op for g, op in self._uses(own).items() if len(loops_around(g)) > depth}
+        if not uses:
+            raise Error(f"No loop passes a gradient to `{own.name}`.", "Use `grad_by_use`.")
+        loops = {loops_around(op.outputs[0])[depth] for op in uses.values()}
+        totals: dict[int, Any] = {}
+
+        def add(use: Operator, steps: Steps, share: Array) -> None:
+            if norms and len(loops) == 1 and totals and steps[depth] not in totals:
+                last = next(reversed(totals))  # that step is complete: let its array go
+                totals[last] = np.float64(norm(totals[last]))
+            totals[steps[depth]] = totals.get(steps[depth], 0) + share
+
+        self._visit_shares(uses, add)
+        length = max(self._length(op, [(t,) for t in totals], 0) for op in loops)
+        if norms:
+            return np.array([norm(np.asarray(totals.get(t, 0.0))) for t in range(length)])
+        zeros = np.zeros_like(self.value(own, (0,) * depth))
+        return np.array([totals.get(t, zeros) for t in range(length)]).reshape(-1, *zeros.shape)
+
+    def stops(
+        self,
+        op: Operator | Variable | str | None = None,
+        step: int | None = None,
+        when: Callable[[Array], Any] | None = None,
+        backward: bool | None = None,
+    ) -> Iterator[Stop]:
+        """The hits of a breakpoint, in the order of execution: forward, then backward.
+
+        `op` is an op, its type, or a variable that it makes. `when(array)` tests each value and
+        gradient, and hits if any element of its answer is true. `backward` picks one direction.
+        """
+        study, events = self.study, []
+        for variable in self._selected(op):
+            for is_backward in (False, True) if backward is None else (backward,):
+                held = study.gradients.get(variable) if is_backward else variable
+                for steps in self._records[held] if held is not None else ():
+                    if step is None or steps[:1] == (step,):
+                        events.append((study.moment(held, steps), variable, held, steps))  # type: ignore[arg-type]
+        # Gradients that are one variable arrive from the loss's side first.
+        events.reverse()
+        for _, variable, held, steps in sorted(events, key=lambda event: event[0]):
+            value = self._real(variable, steps, self._values(held, steps)[steps])  # type: ignore[arg-type]
+            if when is None or np.any(when(value)):
+                assert variable.op is not None
+                maker = study.users_op(variable.op)
+                yield Stop(maker, study.original(variable), steps, held is not variable, value)
+
+    def breakpoint(self, *args: Any, **kwargs: Any) -> Stop | None:
+        """The first of `stops(...)`, or None."""
+        return next(self.stops(*args, **kwargs), None)
+
+    def profile(self) -> dict[Operator, tuple[float, int]]:
+        """Seconds and output bytes for each op of `.program`, unfused and over all its steps."""
+        seconds: Counter[Operator] = Counter()
+        sizes: Counter[Operator] = Counter()
+        clock = [0.0]
+
+        def timer(op: Operator) -> Tap:
+            def tick(steps: Steps, value: Any) -> Any:
+                seconds[op] += time.perf_counter() - clock[0]  # type: ignore[assignment]
+                sizes[op] += value.nbytes
+                clock[0] = time.perf_counter()
+                return value
+
+            return tick
+
+        taps = {v: timer(op) for op in self.program.blocks[0].walk() for v in op.outputs}
+        self.run.plan([self.study.loss], taps)
+        clock[0] = time.perf_counter()
+        self.run.compute([self.study.loss], taps)
+        return {op: (seconds[op], sizes[op]) for op in seconds}
+
+    def _selected(self, op: Operator | Variable | str | None) -> list[Variable]:
+        study = self.study
+        if isinstance(op, Operator):
+            return [v for v in map(self.study.find, op.outputs) if v in self._records]
+        chosen = [o for o in study.ops if op is None or (isinstance(op, str) and o.type == op)]
+        if chosen or op is None:
+            return [v for o in chosen for v in o.outputs if v in self._records]
+        variable = self.study.find(op)
+        if variable.op is None or variable not in self._records:
+            raise Error(f"`{variable.name}` is not made by an op that the loss needs.")
+        return [variable]
+
+    def _held(self, variable: Variable) -> dict[Steps, Any]:
+        """Arrays or summaries. What the run did not record is computed now."""
+        if variable.kind == "constant":
+            return {(): variable.value}
+        if variable in self._records:
+            return self._records[variable]
+        return self._replay(variable, None)
+
+    def _values(self, variable: Variable, only: Steps | None = None) -> dict[Steps, Any]:
+        held = self._held(variable)
+        values = held if only is None else {only: held[only]} if only in held else {}
+        if any(isinstance(value, Summary) for value in values.values()):
+            return self._replay(variable, only)
+        return values
+
+    def _replay(self, variable: Variable, only: Steps | None) -> dict[Steps, Any]:
+        values: dict[Steps, Any] = {}
+
+        def keep(steps: Steps, value: Any) -> Any:
+            return values.setdefault(steps, value) if only in (None, steps) else value
+
+        self.run.compute([], {variable: keep})
+        return values
+
+    def _real(self, like: Variable, steps: Steps, value: Any) -> Array:
+        """A copy with zeros in the rows of padding, which compute on a copy of a real row."""
+        value = np.array(value)
+        for depth, loop in enumerate(map(Loop, loops_around(like)), 1):
+            if loop.is_forward_with_lengths and like.shape[:1] == loop.slices[-1].shape:
+                at = steps[:depth]
+                value[~self._values(loop.slices[-1], at)[at]] = 0
+        return value
+
+    def _assembled(self, held: Variable, like: Variable, step: int | Steps | None) -> Any:
+        loops = loops_around(like)
+        at = () if step is None else tuple(np.atleast_1d(step).tolist())
+        steps = list(self._held(held))
+        lengths = [self._length(op, steps, depth) for depth, op in enumerate(loops)]
+        if len(at) > len(loops) or any(not -n <= t < n for t, n in zip(at, lengths, strict=False)):
+            inside = f"in loops of {lengths} steps" if loops else "outside any loop"
+            raise Error(f"`{like.name}` is {inside}, so it has no step {step}.")
+        at = tuple(t % n for t, n in zip(at, lengths, strict=False))
+        found = self._values(held, at if at and len(at) == len(loops) else None)
+        values = {s: self._real(like, s, value) for s, value in found.items()}
+        if len(at) == len(loops) and (values or not loops):
+            return values.get(at)
+        shape = evaluate(like.shape, _Defaulting(self.run.fed.sizes))
+        shape = tuple(np.max([shape, *(v.shape for v in values.values())], axis=0).astype(int))
+        if len(at) == len(loops):
+            return np.zeros(shape, like.dtype)
+        table = np.zeros((*lengths, *shape), like.dtype)
+        for s, value in values.items():
+            table[(*s, *map(slice, value.shape))] = value
+        return table[at]
+
+    def _length(self, loop: Operator, steps: list[Steps], depth: int) -> int:
+        length = loop.attrs["length"]
+        if all(size in self.run.fed.sizes for size in names_in(length)):
+            return int(evaluate(length, self.run.fed.sizes))
+        return max((s[depth] + 1 for s in steps), default=0)
+
+    def _table(self, like: Variable, entries: dict[Steps, Any], dtype: Any) -> Array:
+        loops = enumerate(loops_around(like))
+        table = np.zeros([self._length(op, list(entries), depth) for depth, op in loops], dtype)
+        for steps, entry in entries.items():
+            table[steps] = entry
+        return table
+
+    def _norms(self, held: Variable, like: Variable) -> Array:
+        sizes = {
+            steps: value.norm
+            if isinstance(value, Summary)
+            else norm(self._real(like, steps, value))
+            for steps, value in self._held(held).items()
+        }
+        return self._table(like, sizes, np.float64)
+
+    def _uses(self, variable: Variable) -> dict[Variable, Operator]:
+        """Each contribution to a gradient, but not a loop's total of those inside it."""
+        return {
+            gradient: use
+            for use, gradient in self.study.backward.contributions.get(variable, ())
+            if use is not None
+            and not (use.blocks and any(variable in set(b.outer_reads()) for b in use.blocks))
+        }
+
+    def _visit_shares(self, uses: dict[Variable, Operator], visit: Callable[..., None]) -> None:
+        def tap(use: Operator) -> Tap:
+            return lambda steps, value: (visit(use, steps, value), value)[1]  # type: ignore[func-returns-value]
+
+        self.run.compute([self.study.loss], {gradient: tap(use) for gradient, use in uses.items()})
+
+    def __str__(self) -> str:
+        study = self.study
+        rows = [("variable", "type", "steps", "norm", "gradient norm")]
+        for variable in (v for v in study.variables if v in self._records):
+            gradient = self.grad_norms(variable)
+            steps = str(len(self._records[variable])) if loops_around(variable) else ""
+            size = "none" if gradient is None else f"{norm(gradient):.4g}"
+            name, value = variable.name, f"{norm(self.norms(variable)):.4g}"
+            rows.append((name, str(variable.type), steps, value, size))
+            if len(rows) > 60:
+                break
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        more = sum(v in self._records for v in study.variables) - len(rows) + 1
+        lines += [f"And {count(more, 'more variable')}."] * (more > 0)
+        return "\n".join([f"Trace of `{study.loss.name}` = {self.loss:.6g}", *lines])
+
+    __repr__ = __str__
+
+    def _ipython_display_(self) -> None:
+        hooks.views().show(self)
+
+
+class _Defaulting(dict[str, int]):
+    """Sizes, with 0 for those that only a run decides."""
+
+    def __contains__(self, size: object) -> bool:
+        return super().__contains__(size) or getattr(size, "is_unknown", False)
+
+    def __missing__(self, size: str) -> int:
+        return 0
+
+
+def _bytes(variable: Variable, sizes: dict[str, int]) -> float:
+    shape = (*(op.attrs["length"] for op in loops_around(variable)), *variable.shape)
+    if not all(size in sizes for size in names_in(shape)):
+        return np.inf
+    return float(np.prod(evaluate(shape, sizes), dtype=float)) * variable.dtype.itemsize
+
+
+def trace(
+    loss: Variable,
+    feed: Feed | None = None,
+    *,
+    training: bool = True,
+    memory_limit: float = MEMORY_LIMIT,
+) -> Trace:
+    """Run forward and backward once, and keep every value and gradient at every time step.
+
+    Past `memory_limit` bytes it keeps summaries, and computes an array again when asked for it.
+    The program, its parameters and its random state are left as they were.
+    """
+    require_number("memory_limit", memory_limit, 0)
+    study = study_of(loss, "trace", everything=True)
+    return Trace(Run(study, feed, training, double=False), memory_limit)

@@ -1,0 +1,110 @@
+"""Mistakes in how ops are joined, which give right gradients of the wrong loss."""
+
+from collections.abc import Iterator
+
+from fluidnb.backward.paths import gradient_sources
+from fluidnb.debugger.report import Finding
+from fluidnb.debugger.structure import is_elementwise
+from fluidnb.debugger.study import Study
+from fluidnb.program import Operator, Variable
+from fluidnb.program.dims import show_shape
+
+_REDUCTIONS = ("mean", "reduce_sum", "norm")
+_TAKES_LOGITS = {
+    **dict.fromkeys(("softmax", "log_softmax", "softmax_cross_entropy"), "softmax"),
+    "sigmoid_cross_entropy": "sigmoid",
+}
+_KEEPS_VALUES = (
+    "reshape",
+    "transpose",
+    "squeeze",
+    "expand_dims",
+    "slice",
+    "gather",
+    "cast",
+    "identity",
+    "dropout",
+    "mask_rows",
+)
+
+
+def wiring_findings(study: Study) -> list[Finding]:
+    def find() -> list[Finding]:
+        return [f for op in study.ops if op.role == "forward" for f in _at(study, op)]
+
+    return list(study.memo("wiring", find))
+
+
+def _at(study: Study, op: Operator) -> Iterator[Finding]:
+    if op.definition.builtin and (squash := _TAKES_LOGITS.get(op.type)):
+        first = _maker(op.inputs[0])
+        if (
+            first
+            and first.definition.builtin
+            and first.type.removeprefix("masked_") == squash
+            and _same_axis(first, op)
+        ):
+            headline = f"`{op.type}` gets the output of `{squash}`, so {squash} is applied twice."
+            details = [
+                f"The first is in {first.source}",
+                "Probabilities lie so close together that the loss cannot fall far. Pass the logits.",
+            ]
+            yield Finding("double_softmax", study.users_op(op), headline, details)
+    if len(op.inputs) == 2 and len(op.outputs) == 1:
+        for column, row in (op.inputs, op.inputs[::-1]):
+            if _compares_all_pairs(op, column, row) and _is_only_averaged(study, op.outputs[0]):
+                shapes = [show_shape(v.shape) for v in (column, row, op.outputs[0])]
+                headline = (
+                    f"`{op.type}` broadcasts {shapes[0]} against {shapes[1]} to {shapes[2]}, so "
+                    "the loss compares every example with every other."
+                )
+                remedy = f"Give `{column.name}` and `{row.name}` one shape, for example with `[..., 0]` on the first."
+                yield Finding("suspicious_broadcast", study.users_op(op), headline, [remedy])
+
+
+def _maker(variable: Variable) -> Operator | None:
+    """The op that computed these values, before they were moved about."""
+    while (op := variable.op) is not None:
+        if op.type == "recurrent" and len(sources := gradient_sources(variable)):
+            variable = sources[-1]
+        elif op.type in _KEEPS_VALUES:
+            variable = op.inputs[op.type == "mask_rows"]
+        else:
+            break
+    return variable.op
+
+
+def _same_axis(first: Operator, second: Operator) -> bool:
+    """Normalising rows and then columns is deliberate."""
+    if second.inputs[0].op is not first or "axis" not in first.attrs:
+        return True
+    a, b = (op.attrs["axis"] for op in (first, second))
+    return a == b or (
+        isinstance(a, int) and isinstance(b, int) and abs(a - b) == first.outputs[0].ndim
+    )
+
+
+def _compares_all_pairs(op: Operator, column: Variable, row: Variable) -> bool:
+    if not row.shape or column.shape != (*row.shape, 1) or row.shape[-1] == 1:
+        return False
+    on_purpose = column.op is not None and (
+        column.op.type == "expand_dims" or None in column.op.attrs.get("key", ())
+    )
+    # An axis added just for this, to an array that also appears plain, asks for all pairs.
+    if on_purpose and (op.type != "subtract" or column.op.inputs[0] is row):  # type: ignore[union-attr]
+        return False
+    return op.outputs[0].ndim == column.ndim and op.outputs[0].shape[-1] != 1 and is_elementwise(op)
+
+
+def _is_only_averaged(study: Study, pairs: Variable) -> bool:
+    """Whether a table of all pairs is averaged away, with no real table to go with it."""
+    tables = [pairs]
+    for table in tables:
+        for user in study.users.get(table, ()):
+            if user.type in _REDUCTIONS:
+                return True
+            others = [v for v in user.inputs if v.shape == pairs.shape and v is not table]
+            real = [v for v in others if v.op is None or not is_elementwise(v.op)]
+            if not user.blocks and is_elementwise(user) and not real and len(tables) < 64:
+                tables += user.outputs
+    return False
