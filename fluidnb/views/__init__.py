@@ -1,0 +1,107 @@
+"""Views of programs, traces and reports. The widget libraries load only when a widget is made."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from fluidnb.debugger import Report, Trace
+from fluidnb.executor.feeding import Feed
+from fluidnb.program import Error, Program, Variable
+from fluidnb.views.export import to_html, to_svg
+from fluidnb.views.graph.dot import to_dot
+from fluidnb.views.timeline import loops_of
+
+if TYPE_CHECKING:
+    from fluidnb.views.widgets.base import View
+    from fluidnb.views.widgets.builder import Builder
+    from fluidnb.views.widgets.explorer import BackwardExplorer
+    from fluidnb.views.widgets.graph_view import GraphView
+    from fluidnb.views.widgets.report_view import ReportView
+    from fluidnb.views.widgets.stepper import Stepper
+    from fluidnb.views.widgets.workbench import Workbench
+
+__all__ = [
+    "BackwardExplorer",
+    "Builder",
+    "GraphView",
+    "ReportView",
+    "Stepper",
+    "Workbench",
+    "debug",
+    "show",
+    "to_dot",
+    "to_html",
+    "to_svg",
+    "view",
+]
+
+_MODULES = {
+    "BackwardExplorer": "explorer",
+    "Builder": "builder",
+    "GraphView": "graph_view",
+    "ReportView": "report_view",
+    "Stepper": "stepper",
+    "Workbench": "workbench",
+}
+# For each notebook cell: which run of it showed views that no name refers to, and those views.
+_shown: dict[str, tuple[int, list[View]]] = {}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.widgets.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+def view(subject: Program | Trace | Report) -> View:
+    """The widget that shows a program, a trace or a report."""
+    if not isinstance(subject, Program | Trace | Report):
+        raise Error(f"Expected a program, a trace or a report, but got {type(subject).__name__}.")
+    name = "ReportView" if isinstance(subject, Report) else "GraphView"
+    if isinstance(subject, Trace) and loops_of(subject):
+        name = "Stepper"
+    widget: View = __getattr__(name)(subject)
+    return widget
+
+
+def show(subject: Program | Trace | Report) -> None:
+    """Display the subject's view in a notebook, or print it in a terminal.
+
+    Running the cell again closes the views that it showed before.
+    """
+    ipython = sys.modules.get("IPython")
+    shell = ipython and ipython.get_ipython()
+    if not hasattr(shell, "kernel"):
+        print(subject)
+        return
+    assert shell is not None
+    widget = view(subject)
+    if cell := shell.get_parent().get("metadata", {}).get("cellId"):
+        run, earlier = _shown.get(cell, (0, []))
+        while earlier and run != shell.execution_count:
+            earlier.pop().close()
+        _shown[cell] = shell.execution_count, [*earlier, widget]
+    widget._ipython_display_()
+
+
+def debug(
+    loss: Variable,
+    feed: Feed | None = None,
+    *,
+    tokens: Sequence[Any] | None = None,
+    training: bool = True,
+) -> Workbench:
+    """Trace, check and diagnose a loss, and show it all with one selection and one time cursor.
+
+    `tokens` labels a loop's steps. The program, its parameters and its random state stay as
+    they were.
+    """
+    workbench: Workbench = __getattr__("Workbench")(loss, feed, tokens=tokens, training=training)
+    return workbench

@@ -1,0 +1,1 @@
+"""Drawing a program: outline -> lanes -> layout -> scene -> SVG. No widget library is needed."""

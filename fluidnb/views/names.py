@@ -1,0 +1,169 @@
+"""What the user's code calls each variable.
+
+An op records the bytecode offset of the call that added it, so the instructions after that call
+say which names its result was stored to. That needs no source text, and costs nothing until a
+view asks.
+"""
+
+from __future__ import annotations
+
+import dis
+import re
+import sys
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from itertools import groupby, islice
+from types import CodeType
+from typing import TypeAlias
+
+from fluidnb.control_flow.loop import Loop, LoopDef
+from fluidnb.program import Operator, Program, Variable
+from fluidnb.program.source import user_frames
+
+# The left side of an assignment: a name, an unpacking, or None for anything else.
+Target: TypeAlias = "str | list[Target] | None"
+
+_STORES = ("STORE_NAME", "STORE_FAST", "STORE_GLOBAL", "STORE_DEREF")
+_LOOK_AHEAD = 60  # instructions; in `a, b = f(x), g(y)` the stores come after both calls
+
+
+class Names:
+    """Labels by variable name, so that they hold for copies of the program too."""
+
+    def __init__(self, program: Program) -> None:
+        self._labels: dict[str, str] = {}
+        self._read_namespace(program)
+        for block in program.blocks:
+            forward = [op for op in block.ops if op.role == "forward" and op.source.code]
+            for (code, offset), run in groupby(forward, lambda op: op.source[2:]):
+                self._read_assignment([*run], _target(code, offset))
+        for variable in program.variables.values():
+            if variable.label:
+                self._labels[variable.name] = variable.label
+        for op in program.blocks[0].walk():
+            if isinstance(op.definition, LoopDef) and op.role == "forward":
+                self._name_states(Loop(op))
+
+    def own(self, variable: Variable) -> str | None:
+        """The user's name for a variable, or for what it derives from: `h`, `h@GRAD`."""
+        if variable.kind in ("data", "parameter", "state"):
+            return variable.name
+        label = self.of(variable.name)
+        return label if label != variable.name or variable.name in self._labels else None
+
+    def __call__(self, variable: Variable) -> str:
+        if variable.kind == "constant" and not variable.shape:
+            return f"{variable.value:.4g}" if variable.is_float else str(variable.value)
+        return self.of(variable.name)
+
+    def of(self, name: str) -> str:
+        stem = name
+        while stem not in self._labels and "@" in stem:
+            stem = stem.rpartition("@")[0]
+        return self._labels[stem] + name[len(stem) :] if stem in self._labels else name
+
+    def in_sentence(self, sentence: str) -> str:
+        """A sentence that quotes variables in backticks, in the user's names."""
+        return re.sub(r"`([^`]+)`", lambda quoted: f"`{self.of(quoted[1])}`", sentence)
+
+    def _read_namespace(self, program: Program) -> None:
+        """Catch what a helper function returned: its caller's names are in no op's source."""
+        namespaces = [vars(sys.modules["__main__"])]  # a notebook's cells run in it
+        namespaces += [frame.f_locals for frame in islice(user_frames(), 1)]
+        for name, value in [entry for namespace in namespaces for entry in namespace.items()]:
+            if type(value) is Variable and value.op and not name.startswith(("_", "@")):
+                ours = program.variables.get(value.name)
+                same = ours is not None and ours.op and ours.op.source is value.op.source
+                if same and value.op.role == "forward":
+                    self._labels.setdefault(value.name, name)
+
+    def _read_assignment(self, run: Sequence[Operator], target: Target) -> None:
+        """`run` came from one call site: a Python loop over one op, or a call that adds several."""
+        if target is None:
+            return
+        for op in run if len({op.type for op in run}) == 1 else run[-1:]:
+            outputs = [v for v in op.outputs if v.origin is None]
+            if op.type == "recurrent":  # it returns (outputs, final states)
+                if isinstance(target, list) and len(target) == 2:
+                    count = op.attrs["states"]
+                    self._assign(outputs[count:], target[0])
+                    self._assign(outputs[:count], target[1])
+            else:
+                self._assign(outputs, target)
+
+    def _assign(self, variables: Sequence[Variable], target: Target) -> None:
+        if len(names := [*_leaves(target)]) == len(variables):
+            for variable, name in zip(variables, names, strict=True):
+                if name and name != "_":
+                    self._labels[variable.name] = name
+
+    def _name_states(self, loop: Loop) -> None:
+        """A state that arrives in a tuple takes the name of its next or its final value."""
+        for state, following, final in zip(loop.states, loop.next_states, loop.finals, strict=True):
+            # With lengths, a `where` on either side of the user's step holds padded rows still.
+            inner = (
+                following.op.inputs[1:2] if following.op and loop.is_forward_with_lengths else ()
+            )
+            known = [v.name for v in (state, following, *inner, final) if v.name in self._labels]
+            for variable in (state, following) if known else ():
+                if variable.block is loop.step:
+                    self._labels.setdefault(variable.name, self._labels[known[0]])
+        for piece, sequence in zip(loop.slices, loop.sequences, strict=True):
+            if label := self.own(sequence):
+                self._labels.setdefault(piece.name, f"{label}[t]")
+
+
+def _leaves(target: Target) -> Iterator[str | None]:
+    if isinstance(target, list):
+        for part in target:
+            yield from _leaves(part)
+    else:
+        yield target
+
+
+@lru_cache(maxsize=32)
+def _instructions(code: CodeType) -> tuple[list[int], list[tuple[str, object, int]]]:
+    """Each instruction's offset, and its name, argument and effect on the stack's height."""
+    offsets, steps = [], []
+    for found in dis.get_instructions(code):
+        if found.opname.startswith("STORE_FAST_"):  # two instructions in one, from Python 3.13
+            first, second = found.argval
+            rest = found.opname.removeprefix("STORE_FAST_")
+            parts = [("STORE_FAST", first, -1), (rest, second, -1 if "STORE" in rest else 1)]
+        elif found.opname != "EXTENDED_ARG":
+            effect = dis.stack_effect(found.opcode, found.arg, jump=False)
+            parts = [(found.opname, found.argval, effect)]
+        else:
+            continue
+        offsets += [found.offset] * len(parts)
+        steps += parts
+    return offsets, steps
+
+
+@lru_cache(maxsize=4096)
+def _target(code: CodeType, offset: int) -> Target:
+    """Follow a call's result on the stack to the assignment that takes it."""
+    offsets, steps = _instructions(code)
+    start = bisect_right(offsets, offset)
+    following = iter(steps[start : start + _LOOK_AHEAD])
+    above = 0  # values on the stack above ours
+    for name, argument, effect in following:
+        if name in _STORES or name == "UNPACK_SEQUENCE":
+            if not above:
+                return _stored(name, argument, following)
+            above += effect
+        elif name == "SWAP" and isinstance(argument, int):
+            above = {0: argument - 1, argument - 1: 0}.get(above, above)
+        elif name == "COPY" and not above:
+            continue  # `a = b = f(x)`: the first name will do
+        elif "JUMP" in name or (above := above + effect) <= 0:
+            return None
+    return None
+
+
+def _stored(name: str, argument: object, following: Iterator[tuple[str, object, int]]) -> Target:
+    if name == "UNPACK_SEQUENCE" and isinstance(argument, int):
+        parts = [_stored(*next(following, ("", 0, 0))[:2], following) for _ in range(argument)]
+        return None if None in parts else parts
+    return str(argument) if name in _STORES else None

@@ -1,0 +1,110 @@
+"""The browser's code as one module, and a graph as one HTML file that needs nothing else."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from fluidnb import assets
+from fluidnb.views.graph.drawing import Drawing
+from fluidnb.views.graph.inspector import Inspector
+from fluidnb.views.markup import style_sheet
+
+STYLE_SHEETS = ("theme.css", "views.css", "graph.css", "charts.css", "panels.css")
+MAX_STATES, MAX_NODES = 40, 6_000  # what an exported page holds, over all its folds
+_IMPORT = re.compile(r'(?<=from )"\./(\w+\.js)"')
+
+# A widget's code is loaded from a blob, where relative imports fail. So each module becomes a
+# blob too, and its imports point at the others. Views in one page share the result.
+_LINKER = """
+const link = (sources) => {
+  const urls = {};
+  for (const [name, source] of sources) {
+    const linked = source.replace(/from "\\.\\/(\\w+\\.js)"/g, (_, file) => `from "${urls[file]}"`);
+    urls[name] = URL.createObjectURL(new Blob([linked], { type: "text/javascript" }));
+  }
+  return import(urls[sources.at(-1)[0]]);
+};
+const entry = (await (globalThis[Symbol.for("fluidnb %s")] ??= link(%s))).default;
+"""
+
+_PAGE = """<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width">
+<link rel="icon" href="data:,">
+<title>fluidnb program</title>
+<style>
+body { margin: 12px; background: var(--jp-layout-color1); color-scheme: light dark; }
+@media (prefers-color-scheme: dark) {
+  body { --jp-layout-color1: #1d1f23; --jp-ui-font-color0: #fff; background: #1d1f23; }
+}
+.fl-export { display: none; }
+%s
+</style>
+<body>
+<script type="module">%s
+entry(document.body, %s);
+</script>
+</body>
+</html>
+"""
+
+
+@cache
+def linked(entry: str) -> str:
+    """JavaScript that leaves the default export of a module of `widgets/` in `entry`."""
+    sources: dict[str, str] = {}
+
+    def add(name: str) -> None:
+        source = assets.widget_file(name)
+        for imported in _IMPORT.findall(source):
+            if imported not in sources:
+                add(imported)
+        sources[name] = re.sub(r"/\*\*.*?\*/|(?<=\n) +", "", source, flags=re.DOTALL)
+
+    add(entry)
+    modules = _script_data([*sources.items()])
+    return _LINKER % (hashlib.sha256(modules.encode()).hexdigest()[:16], modules)
+
+
+def to_page(
+    drawing: Drawing, inspector: Inspector, scene: Callable[[], dict[str, Any]] | None = None
+) -> str:
+    """With no Python behind it, the page carries the scenes that its folds lead to."""
+    start, details = drawing.folds, dict[str, str]()
+    states: list[dict[str, Any]] = []
+    known: dict[frozenset[tuple[str, bool]], int] = {}
+    todo: list[tuple[dict[str, bool], dict[str, int], str]] = [(start, {}, "")]
+    room = MAX_NODES
+    for folds, parent, key in todo:
+        if (state := frozenset(folds.items())) not in known:
+            if len(states) == MAX_STATES or room < 0:
+                continue
+            drawing.refold(folds)
+            known[state] = len(states)
+            states.append({"scene": (scene or drawing.for_browser)(), "folds": {}})
+            nodes = drawing.scene.nodes
+            room -= len(nodes)
+            details |= {n.key: inspector.describe(n.key) for n in nodes if n.key not in details}
+            for node in sorted(nodes, key=lambda node: node.style != "folded"):
+                if node.fold in folds and node.fold not in start:  # back to the way it was
+                    rest = {other: value for other, value in folds.items() if other != node.fold}
+                    todo.append((rest, states[-1]["folds"], node.fold))
+                elif node.fold:
+                    todo.append(
+                        (folds | {node.fold: not node.is_open}, states[-1]["folds"], node.fold)
+                    )
+        parent[key] = known[state]
+    drawing.refold(start)
+    contents = _script_data({"states": states, "details": details})
+    return _PAGE % (style_sheet(*STYLE_SHEETS), linked("page.js"), contents)
+
+
+def _script_data(value: object) -> str:
+    """An expression for plain data that no text in it can break out of."""
+    return f"JSON.parse({json.dumps(json.dumps(value))})".replace("<", "\\x3c")

@@ -1,0 +1,170 @@
+"""One loop of a trace against time: forward values on the left, gradients on the right."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fluidnb.control_flow.loop import Loop, LoopDef
+from fluidnb.debugger import Trace
+from fluidnb.debugger.study import loops_around
+from fluidnb.program import Array, Operator, Variable
+from fluidnb.views import charts
+from fluidnb.views.charts import Chart
+from fluidnb.views.markup import document, number, shorten, text
+from fluidnb.views.names import Names
+
+MAX_SHOWN, MAX_UNITS = 6, 256
+_GATES = ("sigmoid", "hard_sigmoid", "tanh")
+
+
+def loops_of(trace: Trace) -> list[Operator]:
+    """The forward loops that are inside no other loop."""
+    return [
+        op
+        for op in trace.program.blocks[0].walk()
+        if op.role == "forward"
+        and isinstance(op.definition, LoopDef)
+        and op.outputs
+        and not loops_around(op.outputs[0])
+    ]
+
+
+class Timeline:
+    def __init__(self, trace: Trace, op: Operator, names: Names) -> None:
+        self.trace, self.names = trace, names
+        self.loop = loop = Loop(op)
+        made = [v for inner in loop.step.ops if inner.role == "forward" for v in inner.outputs]
+        # What a step goes through, in order.
+        self.variables = {v.name: v for v in (*loop.step.inputs, *made) if v.is_float}
+        self.length = len(trace.ran(loop.step.inputs[0]))
+        self.mask = trace.mask(loop.step.inputs[0])
+        batched = [v for v in loop.step.inputs if v.ndim > 1 or v.shape == ("batch",)]
+        batched = loop.slices[-1:] if self.mask is not None else batched
+        self._batch = batched[0].shape[:1] if batched else None
+        self.rows = len(trace.value(batched[0], 0)) if batched and self.length else 1
+        reached = trace.study.backward.contributions
+        self.weights = [
+            v
+            for v in loop.step.outer_reads()
+            if v.is_float and any(use and use.block is not v.block for use, _ in reached.get(v, ()))
+        ]
+        self.weights.sort(key=lambda v: v.kind != "parameter")
+        self._shares: dict[Variable, Array] = {}
+        self._norms = self._norm_charts()
+
+    def of_interest(self) -> list[str]:
+        """The states, and then the gates."""
+        states = [v for v in self.loop.next_states if v.name in self.variables]
+        gates = [v for v in self.variables.values() if v.op and v.op.type in _GATES]
+        named = [v for v in gates if self.names.own(v) or (v.op and v.op.type != "tanh")]
+        by_label = {self.names(v): v.name for v in reversed([*states, *named])}
+        chosen = [v.name for v in (*states, *named) if by_label[self.names(v)] == v.name]
+        return [*dict.fromkeys(chosen or self.variables)][:MAX_SHOWN]
+
+    def stations(self) -> list[dict[str, Any]]:
+        """For the browser: each variable of the step, with the op that makes it."""
+        grad_ops: dict[Operator, list[str]] = {}
+        for op in self.trace.program.blocks[0].walk():
+            if op.forward is not None:
+                grad_ops.setdefault(op.forward, []).extend(v.name for v in op.outputs)
+        return [
+            {
+                "name": name,
+                "label": self.names(v),
+                "type": v.op.type if v.op else "",
+                "inputs": [self.names(x) for x in v.op.inputs[:6]] if v.op else [],
+                "aliases": grad_ops.get(v.op, []) if v.op else [],
+            }
+            for name, v in self.variables.items()
+        ]
+
+    def series(self, variable: Variable, row: int, backward: bool) -> Array | None:
+        """A variable's values or gradients for one row of the batch, as units by time."""
+        stack = (self.trace.grad if backward else self.trace.value)(variable)
+        if stack is None:
+            return None
+        if variable.shape[:1] == self._batch and self.rows:
+            stack = stack[:, row]
+        flat = np.asarray(stack, np.float64).reshape(len(stack), math.prod(stack.shape[1:]))
+        return charts.pooled(flat.T, 0, MAX_UNITS)
+
+    def columns(
+        self,
+        shown: Sequence[str],
+        row: int,
+        weight: str | None,
+        tokens: Sequence[str],
+        rescale: bool = False,
+    ) -> list[list[tuple[str | None, Chart]]]:
+        """The forward and the backward charts, each with the name of its variable."""
+        columns: list[list[tuple[str | None, Chart]]] = []
+        for backward in (False, True):
+            column: list[tuple[str | None, Chart]] = [(None, self._axis(tokens))]
+            column.append((None, self._norms[backward]))
+            for name in shown:
+                variable = self.variables[name]
+                height = 44 if len(shown) > 3 else 64
+                column.append((name, self._map(variable, row, backward, rescale, height)))
+            columns.append(column)
+        if weight is not None:
+            columns[1].append((weight, self._share(self.trace.program.variables[weight])))
+        return columns
+
+    def picture(self, columns: list[list[tuple[str | None, Chart]]]) -> str:
+        parts, bottom = [], 0.0
+        for side, column in enumerate(columns):
+            left, top = 14 + side * 366, 26.0
+            heading = ("forward: values", "backward: gradients")[side]
+            parts.append(text(heading, left, 18, "caption"))
+            for _, chart in column:
+                parts.append(chart.at(left, top, 346))
+                top += chart.height + 4
+            bottom = max(bottom, top)
+        return document("".join(parts), 740, bottom + 8, "charts.css")
+
+    def _axis(self, tokens: Sequence[str]) -> Chart:
+        words = [shorten(token, 9) for token in tokens] or [*map(str, range(self.length))]
+        room = max(map(len, words), default=1) + 1
+        every = math.ceil(self.length * room / 50) or 1
+        if not tokens:
+            every = min(n * 10**e for e in range(9) for n in (1, 2, 5) if n * 10**e >= every)
+        labels = [((t + 0.5) / self.length, words[t]) for t in range(0, self.length, every)]
+        return Chart(charts.axis(labels), 16)
+
+    def _norm_charts(self) -> list[Chart]:
+        states = [v for v in self.loop.next_states if v.name in self.variables]
+        states = states[:4] or [*self.variables.values()][-1:]
+        drawn = []
+        for title, measure in (
+            ("norm", self.trace.norms),
+            ("gradient norm", self.trace.grad_norms),
+        ):
+            found = {self.names(v): norms for v in states if (norms := measure(v)) is not None}
+            title += f" of {next(iter(found))}" if len(found) == 1 else ""
+            drawn.append(charts.log_lines(title, found, 76))
+        return drawn
+
+    def _map(
+        self, variable: Variable, row: int, backward: bool, rescale: bool, height: int
+    ) -> Chart:
+        title = self.names(variable) + "@GRAD" * backward
+        if (matrix := self.series(variable, row, backward)) is None:
+            return charts.message(title, "no gradient", height)
+        key = None
+        if rescale and backward and matrix.size:
+            peaks = np.abs(np.nan_to_num(matrix, posinf=0, neginf=0)).max(axis=0)
+            matrix, key = matrix / np.where(peaks, peaks, 1), "±step's peak"
+        is_padded = self.mask is not None and self.rows
+        over = charts.padding(self.mask[:, row], height) if is_padded else ""  # type: ignore[index]
+        return charts.heat_map(title, matrix, height, over=over, key=key)
+
+    def _share(self, weight: Variable) -> Chart:
+        if weight not in self._shares:
+            self._shares[weight] = self.trace.grad_by_step(weight, norms=True)[: self.length]
+        norms = self._shares[weight]
+        title = f"each step's share of {self.names(weight)}@GRAD"
+        return charts.bars(title, norms, 44, f"≤ {number(charts.largest(norms))}")

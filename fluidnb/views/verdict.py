@@ -1,0 +1,206 @@
+"""A report in words and plots: its verdict, its findings, and numeric against analytic."""
+
+from __future__ import annotations
+
+import textwrap
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from fluidnb.debugger import Comparison, Finding, GradientCheck, Report, Verdict
+from fluidnb.views import charts
+from fluidnb.views.charts import Chart
+from fluidnb.views.markup import button, count, document, escape, number, prose, shorten, tag, text
+from fluidnb.views.names import Names
+
+SIGNS = {"fault": "✕", "warning": "!", "note": "i", "good": "✓"}
+MAX_FINDINGS, MAX_SUBJECTS = 50, 200
+_STATUS = {"wrong": "fault", "unresolved": "warning", "kink": "note", "verified": "good"}
+_EAGER_SECONDS = 0.5  # for comparing parameters before they are asked for
+
+
+def tone_of(report: Report) -> str:
+    severities = {finding.severity for finding in report.findings}
+    if "fault" in severities:
+        return "fault"
+    return "warning" if "warning" in severities or not report.ok else "good"
+
+
+def subject_of(finding: Finding) -> str | None:
+    """The selection that stands for a finding."""
+    variables = finding.op.outputs if finding.op else finding.variables
+    return variables[0].name if variables else None
+
+
+def findings_html(report: Report, names: Names) -> str:
+    tone = tone_of(report)
+    words = tag("strong", escape(report.verdict)) + tag("span", prose(report.scope))
+    banner = tag("div", _sign(tone) + tag("div", words), class_=f"fl-verdict {tone}")
+    rows = [_finding(finding, names) for finding in report.findings[:MAX_FINDINGS]]
+    if more := len(report.findings) - len(rows):
+        rows.append(tag("p", prose(f"And {count(more, 'more finding')} in `.findings`.")))
+    return banner + tag("div", "".join(rows), class_="fl-findings")
+
+
+def _sign(tone: str) -> str:
+    return tag("span", SIGNS[tone], class_=f"fl-sign {tone}")
+
+
+def _finding(finding: Finding, names: Names) -> str:
+    headline, *details = names.in_sentence(finding.message).split("\n")
+    kind = finding.kind.replace("_", " ") + (f", step {finding.step}" if finding.steps else "")
+    lines = [tag("span", escape(kind), class_="fl-kind"), prose(headline)]
+    lines += [tag("small", prose(line)) for line in details]
+    sets: dict[str, object] = {"selection": subject_of(finding)}
+    sets |= {"step": finding.step} if finding.steps else {}
+    inside = _sign(finding.severity) + tag("span", "".join(lines), class_="fl-message")
+    return button(inside, sets=sets, class_=f"fl-finding {finding.severity}")
+
+
+class Subject(NamedTuple):
+    """A row of the list: a parameter, or an op."""
+
+    key: str
+    title: str
+    remark: str
+    tone: str
+
+
+class Comparer:
+    def __init__(self, check: GradientCheck, names: Names) -> None:
+        self._check, self._names = check, names
+        self._parameters = {v.name: v for v in check.variables}
+        order = [*_STATUS]
+        checked = sorted(check.ops, key=lambda one: order.index(one.status))
+        self._ops = {one.op.outputs[0].name: one for one in checked}
+        self._compared: dict[str, Comparison] = {}
+        deadline = time.monotonic() + _EAGER_SECONDS
+        for name in self._parameters:
+            if time.monotonic() < deadline:
+                self._comparisons(name)
+
+    def key_for(self, selection: str | None) -> str | None:
+        """The parameter or op that a selection stands for: itself, or its gradient."""
+        if selection is None:
+            wrong = [key for key, one in self._ops.items() if one.status == "wrong"]
+            return next(iter([*wrong, *self._parameters, *self._ops]), None)
+        variable = self._check.run.study.program.variables.get(selection)
+        op = variable.op if variable is not None else None
+        stem = selection.rpartition("@GRAD")[0]
+        for key in (selection, stem if stem in self._parameters else None):
+            if key in self._parameters or key in self._ops:
+                return key
+        key = op and (op.forward or op).outputs[0].name
+        return key if key in self._ops else None
+
+    def subjects_html(self, chosen: str | None) -> str:
+        parts = []
+        for title, subjects in self._subjects().items():
+            parts.append(tag("h4", title))
+            for key, name, remark, tone in subjects[:MAX_SUBJECTS]:
+                inside = _sign(tone) + tag("code", escape(name)) + tag("small", escape(remark))
+                pressed = "true" if key == chosen else "false"
+                parts.append(button(inside, sets={"selection": key}, aria_pressed=pressed))
+            if len(subjects) > MAX_SUBJECTS:
+                parts.append(tag("small", f"and {len(subjects) - MAX_SUBJECTS:,} more"))
+        return "".join(parts)
+
+    def plots_html(self, key: str) -> str:
+        parts = []
+        for comparison in self._comparisons(key):
+            title, rows = self._heading(key, comparison), self._charts(comparison)
+            parts.append(tag("p", prose(title), class_="fl-sentence"))
+            parts += [tag("div", "".join(c.html() for c in row), class_="fl-row") for row in rows]
+        return "".join(parts) or tag("p", "This op did not run on this feed.")
+
+    def picture_parts(self, key: str | None, top: float) -> tuple[str, float]:
+        parts = []
+        for _, name, remark, tone in self._subjects()["Parameters"][:12]:
+            parts.append(text(f"{SIGNS[tone]} {shorten(name):<30} {remark}", 14, top, "said"))
+            top += 16
+        for comparison in self._comparisons(key)[:1] if key else ():
+            parts.append(
+                text(shorten(self._heading(key or "", comparison), 105), 14, top + 10, "said")
+            )
+            top += 20
+            for row in self._charts(comparison):
+                pitch = 728 / len(row)
+                parts += [c.at(14 + n * pitch, top, pitch - 16) for n, c in enumerate(row)]
+                top += row[0].height + 6
+        return "".join(parts), top
+
+    def _subjects(self) -> dict[str, list[Subject]]:
+        parameters = []
+        for name in self._parameters:
+            if (comparison := self._compared.get(name)) is None:
+                parameters.append(Subject(name, name, "compare", "note"))
+            else:
+                remark = f"error {comparison.error:.0e}".replace("e+00", "").replace("e-0", "e-")
+                parameters.append(Subject(name, name, remark, _tone(comparison)))
+        ops = [
+            Subject(key, one.op.type, self._names.of(key), _STATUS[one.status])
+            for key, one in self._ops.items()
+        ]
+        return {"Parameters": parameters, "Ops": ops}
+
+    def _comparisons(self, key: str) -> Sequence[Comparison]:
+        if key in self._ops:
+            return self._check.compare_op(key)[:4]
+        self._compared[key] = self._check.compare(self._parameters[key])
+        return [self._compared[key]]
+
+    def _heading(self, key: str, comparison: Comparison) -> str:
+        name = f"`{self._names.of(comparison.name)}`"
+        what = f"`{self._ops[key].op.type}`, for {name}" if key in self._ops else name
+        probed = int((~np.isnan(comparison.numeric)).sum())
+        wrong, size = int(comparison.wrong.sum()), comparison.analytic.size
+        outcome = f"{wrong:,} wrong" if wrong else "none wrong"
+        return f"{what}: {probed:,} of {count(size, 'element')} probed, {outcome}."
+
+    def _charts(self, comparison: Comparison) -> list[list[Chart]]:
+        analytic, numeric = np.asarray(comparison.analytic), np.asarray(comparison.numeric)
+        steps, errors = comparison.error_by_step()
+        ticks = [((n + 0.5) / len(steps), number(steps[n])) for n in range(1, len(steps), 3)]
+        unprobed = np.isnan(numeric)
+        scale = max(charts.largest(analytic), charts.largest(numeric))
+        with np.errstate(all="ignore"):
+            gap = analytic - numeric
+        wrong = np.ravel(comparison.wrong)
+        return [
+            [
+                charts.scatter(
+                    "numeric against analytic", analytic.ravel(), numeric.ravel(), wrong, 140
+                ),
+                charts.log_lines("error against step size", {"": errors}, 140, charts.axis(ticks)),
+            ],
+            [
+                charts.heat_map("analytic", analytic, 84, scale),
+                charts.heat_map("numeric", numeric, 84, scale, unprobed),
+                charts.heat_map("error", gap, 84, blank=unprobed),
+            ],
+        ]
+
+
+def _tone(comparison: Comparison) -> str:
+    if comparison.wrong.any() or not np.isfinite(comparison.analytic).all():
+        return "fault"
+    is_verified = np.equal(comparison.verdicts, Verdict.VERIFIED).any()
+    return "good" if is_verified or not comparison.analytic.size else "warning"
+
+
+def picture(report: Report, names: Names, comparer: Comparer | None, key: str | None) -> str:
+    tone = tone_of(report)
+    parts, top = [text(f"{SIGNS[tone]} {report.verdict}", 14, 24, f"verdict {tone}")], 44.0
+    paragraphs = [report.scope, *(names.in_sentence(str(f)) for f in report.findings[:6])]
+    for paragraph in paragraphs:
+        for line in paragraph.split("\n"):
+            for piece in textwrap.wrap(line, 104, subsequent_indent="    "):
+                parts.append(text(piece, 14, top, "said"))
+                top += 15
+        top += 7
+    if comparer is not None:
+        plots, top = comparer.picture_parts(key, top)
+        parts.append(plots)
+    return document("".join(parts), 740, top + 4, "charts.css")

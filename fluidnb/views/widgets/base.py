@@ -1,0 +1,161 @@
+"""What all views share: a selection, a time step, errors in the view, and a saved picture."""
+
+from __future__ import annotations
+
+import base64
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, ClassVar
+
+import anywidget
+import ipywidgets
+import traitlets
+from IPython.display import DisplayHandle, display
+
+from fluidnb.program import Error, Operator, Program, Variable
+from fluidnb.program.errors import suggest
+from fluidnb.views import page
+from fluidnb.views.markup import style_sheet, tag
+from fluidnb.views.names import Names
+
+
+def synced(trait: Any, **metadata: Any) -> Any:
+    return trait.tag(sync=True, **metadata)
+
+
+class Pictured(ipywidgets.DOMWidget):  # type: ignore[misc]
+    """Displays as two outputs: a picture, and then the widget, which hides that picture.
+
+    One output with both would show "model not found" in a reopened notebook.
+    """
+
+    _picture: str
+    _handle: DisplayHandle | None = None
+
+    def to_svg(self) -> str:
+        """The view as it is now, as a picture."""
+        raise NotImplementedError
+
+    def _pictures(self) -> list[str]:
+        return [self.to_svg()]
+
+    def _plain(self) -> str:
+        return f"<{type(self).__name__}>"
+
+    def __repr__(self) -> str:
+        return self._plain() if self.comm else f"<closed {type(self).__name__}>"
+
+    def _picture_bundle(self) -> dict[str, str]:
+        images = (
+            tag("div", f'<img alt="{type(self).__name__}" src="data:image/svg+xml;base64,{data}">')
+            for svg in self._pictures()
+            for data in [base64.b64encode(svg.encode()).decode()]
+        )
+        html = tag("div", "".join(images), class_=f"fl-picture-{self._picture}")
+        return {"text/html": html, "text/plain": self._plain()}
+
+    def _ipython_display_(self) -> None:
+        self._handle = display(self._picture_bundle(), raw=True, display_id=True)  # type: ignore[no-untyped-call]
+        view = {"version_major": 2, "version_minor": 0, "model_id": self.model_id}
+        bundle = {"application/vnd.jupyter.widget-view+json": view, "text/plain": ""}
+        display(bundle, raw=True)  # type: ignore[no-untyped-call]
+
+    def update_picture(self) -> None:
+        """Make the picture that the notebook saves show the view as it is now."""
+        if self._handle is not None:
+            self._handle.update(self._picture_bundle(), raw=True)  # type: ignore[no-untyped-call]
+
+
+class View(Pictured, anywidget.AnyWidget):  # type: ignore[misc]
+    """`selection` is a variable's name, and stands for the op that makes it too. It can be set
+    to a variable, an op or a name. `step` is the time index in a loop."""
+
+    _esm = page.linked("main.js") + "export default entry;\n"
+    _css = style_sheet(*page.STYLE_SHEETS)
+    _held: ClassVar[tuple[str, ...]] = ()  # the attributes that `close` lets go of
+
+    selection: Any = synced(traitlets.Any(None))
+    step: int | None = synced(traitlets.Int(None, allow_none=True, min=0))
+    error: str = synced(traitlets.Unicode())
+    _panel: str = synced(traitlets.Unicode())
+    _picture = synced(traitlets.Unicode())
+
+    def __init__(self, panel: str, program: Program, names: Names) -> None:
+        self.program, self._names = program, names
+        self._is_following = False
+        super().__init__(_panel=panel, _picture=uuid.uuid4().hex)
+        self.on_msg(self._answer)
+
+    @property
+    def selected(self) -> Variable | None:
+        """The selected variable; its `.op` is the selected op."""
+        return self.program.variables.get(self.selection)
+
+    def follow(self, name: str, value: Any) -> None:
+        """Take another view's selection or step, which may mean nothing in this one."""
+        self._is_following = True
+        try:
+            setattr(self, name, value)
+        finally:
+            self._is_following = False
+
+    @traitlets.validate("selection")
+    def _valid_selection(self, proposal: Any) -> str | None:
+        value = proposal["value"]
+        is_group = isinstance(value, str) and value.startswith("▸")
+        return value if value is None or is_group or self._is_following else self._name_of(value)
+
+    def _name_of(self, item: object) -> str:
+        """A variable's name in the program, given itself, its op, that name or the user's."""
+        if isinstance(item, Operator):
+            item = item.outputs[0]
+        name = item.name if isinstance(item, Variable) else item
+        if not isinstance(name, str):
+            raise Error(f"Expected a variable, an op or a name, but got {item!r}.")
+        # A gradient that only a linked view has drawn is fine too.
+        if name in self.program.variables or name.partition("@GRAD")[0] in self.program.variables:
+            return name
+        by_label = {self._names(v): v.name for v in self.program.variables.values()}
+        if name not in by_label:
+            raise Error(f"This view has no variable `{name}`.", suggest(name, by_label))
+        return by_label[name]
+
+    @contextmanager
+    def _showing_errors(self) -> Iterator[None]:
+        """Behind a click there is no cell for a traceback, so the view shows the error."""
+        try:
+            yield
+        except Exception as error:
+            self.error = f"{type(error).__name__}: {in_words(error)}"
+
+    def set_state(self, sync_data: Mapping[str, Any]) -> None:
+        with self._showing_errors():
+            super().set_state(sync_data)
+            return
+        self.send_state([key for key in sync_data if key in self.keys])  # take back the change
+
+    def _answer(self, _: object, request: Mapping[str, Any], __: object) -> None:
+        answer, buffers = None, None
+        with self._showing_errors():
+            answer = getattr(self, f"_answer_{request['question']}")(*request["details"])
+            if isinstance(answer, tuple):
+                answer, buffers = answer
+        self.send({"id": request["id"], "answer": answer}, buffers)
+
+    def close(self) -> None:
+        """Remove the view from the page, and let go of everything that it drew."""
+        if getattr(self, "comm", None) is not None:
+            super().close()
+            self.layout.close()
+            for name in ("program", "_names", *self._held):
+                vars(self).pop(name, None)
+            for name, trait in self.traits(bulky=True).items():
+                self._trait_values[name] = trait.default()
+
+
+def in_words(error: Exception) -> str:
+    """An error without its line, which for a click is somewhere in the widget library."""
+    if isinstance(error, Error):
+        return "\n".join(line for line in str(error).split("\n") if not line.startswith("  In "))
+    return str(error)

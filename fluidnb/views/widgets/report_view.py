@@ -1,0 +1,54 @@
+"""The report view: the verdict, the findings and, for a gradient check, the numbers behind it."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+import traitlets
+
+from fluidnb.debugger import GradientCheck, Report
+from fluidnb.program import Error
+from fluidnb.views import verdict
+from fluidnb.views.names import Names
+from fluidnb.views.widgets.base import View, synced
+
+
+class ReportView(View):
+    """Shows what `check_gradients` or `diagnose` returned. `part` picks one half of it."""
+
+    _held = ("report", "_comparer")
+
+    _findings: str = synced(traitlets.Unicode(), bulky=True)
+    _subjects: str = synced(traitlets.Unicode(), bulky=True)
+    _plots: str = synced(traitlets.Unicode(), bulky=True)
+
+    def __init__(self, report: Report, part: Literal["all", "findings", "plots"] = "all") -> None:
+        if not isinstance(report, Report):
+            raise Error(
+                f"ReportView takes a report, but got {type(report).__name__}.",
+                "Pass what fl.check_gradients or fl.diagnose returned.",
+            )
+        study = report.run.study
+        self.report, self._comparer, self._key = report, None, None
+        super().__init__("report", study.user_program, Names(study.user_program))
+        if part != "plots":
+            self._findings = verdict.findings_html(report, self._names)
+        if part != "findings" and isinstance(report, GradientCheck):
+            self._comparer = verdict.Comparer(report, self._names)
+            self._compare()
+
+    def to_svg(self) -> str:
+        return verdict.picture(self.report, self._names, self._comparer, self._key)
+
+    def _plain(self) -> str:
+        return str(self.report)
+
+    @traitlets.observe("selection")
+    def _compare(self, _: object = None) -> None:
+        if self._comparer is None:
+            return
+        key = self._comparer.key_for(self.selection)
+        if key is not None and key != self._key and (self.selection or self._key is None):
+            with self.hold_sync():
+                self._plots, self._key = self._comparer.plots_html(key), key
+                self._subjects = self._comparer.subjects_html(key)

@@ -1,0 +1,222 @@
+"""The stepper: one loop of a trace, forward through time and then backward."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import traitlets
+
+from fluidnb.debugger import Trace
+from fluidnb.debugger.study import loops_around
+from fluidnb.debugger.tracing import Stop
+from fluidnb.program import Error, Variable
+from fluidnb.views.markup import number, prose
+from fluidnb.views.names import Names
+from fluidnb.views.timeline import Timeline, loops_of
+from fluidnb.views.widgets.base import View, synced
+
+
+class Stepper(View):
+    """Steps through a loop. `step`, `direction` and `selection` are the cursor.
+
+    `tokens` labels the steps: one list of words, or one for each row of the batch. `variables`
+    picks the heat maps, `row` their row of the batch, and `weight` whose gradient is split by step.
+    """
+
+    _held = ("_trace", "_timeline", "_loops", "_tokens", "_breakpoint")
+
+    direction: str = synced(traitlets.Enum(["forward", "backward"], "backward"))
+    loop: int = synced(traitlets.Int(0))
+    row: int = synced(traitlets.Int(0))
+    variables: Any = synced(traitlets.Any())
+    weight: Any = synced(traitlets.Any(None))
+    rescale: bool = synced(traitlets.Bool(False))  # each step's gradients by their own peak
+    _sheet: dict[str, Any] = synced(traitlets.Dict(), bulky=True)
+    _notice: str = synced(traitlets.Unicode())
+
+    def __init__(
+        self,
+        trace: Trace,
+        *,
+        tokens: Sequence[Any] | None = None,
+        variables: Iterable[Variable | str] | None = None,
+        row: int = 0,
+    ) -> None:
+        if not isinstance(trace, Trace):
+            kind = type(trace).__name__
+            raise Error(f"Stepper takes a trace, but got {kind}.", "Pass `fl.trace(loss, feed)`.")
+        self._trace, self._loops = trace, loops_of(trace)
+        if not self._loops:
+            raise Error("This trace has no loop to step through.", "Use fl.views.GraphView(trace).")
+        self._tokens = _token_rows(tokens)
+        self._breakpoint: dict[str, Any] = {}
+        self._is_drawn = False
+        super().__init__("stepper", trace.program, Names(trace.study.user_program))
+        self._enter_loop()
+        self.row, self.variables = row, self.variables if variables is None else variables
+        self._is_drawn = True
+        self._redraw()
+
+    def to_svg(self) -> str:
+        return self._timeline.picture(self._columns())
+
+    def first_nan(self) -> Stop | None:
+        """Move the cursor to the first NaN of the run or, if it has none, to the first Inf."""
+        stop = self._trace.breakpoint(when=np.isnan) or self._trace.breakpoint(when=np.isinf)
+        what = "NaN" if stop and np.isnan(stop.value).any() else "Inf"
+        return self._go_to(stop, f"The first {what} is in", "No value or gradient is NaN or Inf.")
+
+    def break_at(self, *args: Any, **kwargs: Any) -> Stop | None:
+        """Set a breakpoint, with the arguments of `Trace.stops`, and go to its first hit."""
+        stop = self._trace.breakpoint(*args, **kwargs)
+        self._breakpoint = {"args": args, "kwargs": kwargs}
+        return self._go_to(stop, "The breakpoint hits in", "The breakpoint never hits.")
+
+    def resume(self) -> Stop | None:
+        """Go to the breakpoint's next hit after the cursor, or round to its first."""
+        if not self._breakpoint:
+            raise Error("No breakpoint is set.", "Give a limit, or call `break_at`.")
+        here = self._moment(self.direction == "backward", self.step or 0, self.selection)
+        first = None
+        for stop in self._trace.stops(*self._breakpoint["args"], **self._breakpoint["kwargs"]):
+            first = first or stop
+            is_here = stop.step is not None and stop.variable.name in self._timeline.variables
+            if is_here and self._moment(stop.backward, stop.step or 0, stop.variable.name) > here:
+                first = stop
+                break
+        return self._go_to(first, "The breakpoint hits in", "The breakpoint never hits.")
+
+    def _moment(self, backward: bool, step: int, name: str | None) -> tuple[int, ...]:
+        names = [*self._timeline.variables]
+        way = -1 if backward else 1
+        within = way * names.index(name) if name in names else -len(names)
+        return backward, way * (-step if self._timeline.loop.reverse else step), within
+
+    def _go_to(self, stop: Stop | None, found: str, missing: str) -> Stop | None:
+        if stop is None:
+            self._notice = missing
+            return None
+        with self.hold_sync():
+            self.selection = stop.variable.name
+            self.direction = "backward" if stop.backward else "forward"
+            if stop.step is not None:
+                self.follow("step", stop.step)
+                self.row = self._row_of(stop)
+            what = (
+                f"the {'gradient' if stop.backward else 'value'} of `{self._names(stop.variable)}`"
+            )
+            when = "outside the loop" if stop.step is None else f"at step {stop.step}"
+            peak = number(float(np.abs(stop.value).max(initial=0)))
+            self._notice = prose(f"{found} {what} {when}; its largest element is {peak}.")
+        return stop
+
+    def _row_of(self, stop: Stop) -> int:
+        """The row of the batch with the most extreme value."""
+        if stop.value.shape[:1] != (self._timeline.rows,) or not stop.value.size:
+            return self.row
+        return int(np.unravel_index(np.argmax(np.abs(stop.value)), stop.value.shape)[0])
+
+    def _enter_loop(self) -> None:
+        timeline = self._timeline = Timeline(self._trace, self._loops[self.loop], self._names)
+        was_drawn, self._is_drawn = self._is_drawn, False
+        self.row, self.variables = 0, timeline.of_interest()
+        self.weight = timeline.weights[0].name if timeline.weights else None
+        self.follow("step", max(timeline.length - 1, 0) if timeline.loop.reverse else 0)
+        self._is_drawn = was_drawn
+
+    def _words(self) -> list[str]:
+        words = self._tokens[min(self.row, len(self._tokens) - 1)]
+        length = self._timeline.length
+        return [*words, *[""] * length][:length] if words else []
+
+    def _columns(self) -> Any:
+        settings = self.variables, self.row, self.weight, self._words(), self.rescale
+        return self._timeline.columns(*settings)
+
+    @traitlets.observe("row", "variables", "weight", "rescale")
+    def _redraw(self, _: object = None) -> None:
+        if not self._is_drawn:
+            return
+        timeline = self._timeline
+        self._sheet = {
+            "columns": [
+                "".join(c.html(data_name=n) for n, c in column) for column in self._columns()
+            ],
+            "length": timeline.length,
+            "reverse": timeline.loop.reverse,
+            "rows": timeline.rows,
+            "real": None
+            if timeline.mask is None or not timeline.rows
+            else timeline.mask[:, self.row].tolist(),
+            "tokens": self._words(),
+            "stations": timeline.stations(),
+            "weights": [[v.name, self._names(v)] for v in timeline.weights],
+            "loops": [
+                [str(n), f"{op.type}, line {op.source.line}"] for n, op in enumerate(self._loops)
+            ],
+        }
+
+    @traitlets.observe("loop")
+    def _change_loop(self, _: object) -> None:
+        with self.hold_sync():
+            self._enter_loop()
+            self._redraw()
+
+    @traitlets.observe("selection")
+    def _follow_selection(self, _: object) -> None:
+        around = [] if self.selected is None else loops_around(self.selected)
+        if around and (op := around[0].forward or around[0]) in self._loops:
+            self.loop = self._loops.index(op)
+
+    @traitlets.validate("step", "row", "loop")
+    def _in_range(self, proposal: Any) -> Any:
+        name, value = proposal["trait"].name, proposal["value"]
+        limit = len(self._loops) if name == "loop" else self._timeline.length
+        limit = max(self._timeline.rows if name == "row" else limit, 1)
+        if value is not None and not 0 <= value < limit and not self._is_following:
+            raise Error(f"`{name}` runs from 0 to {limit - 1}, but got {value}.")
+        return value
+
+    @traitlets.validate("variables")
+    def _valid_variables(self, proposal: Any) -> list[str]:
+        given, known = proposal["value"], self._timeline.variables
+        by_label = {self._names(v): name for name, v in known.items()} | {n: n for n in known}
+        items = [given] if isinstance(given, str | Variable) else given
+        names = [by_label.get(item) or self._name_of(item) for item in items]
+        for name in set(names) - known.keys():
+            raise Error(f"`{self._names.of(name)}` is not a float variable of the loop's step.")
+        return names
+
+    @traitlets.validate("weight")
+    def _valid_weight(self, proposal: Any) -> str | None:
+        name = None if proposal["value"] is None else self._name_of(proposal["value"])
+        if name is not None and name not in [v.name for v in self._timeline.weights]:
+            raise Error(f"The loop passes no gradient to `{self._names.of(name)}`.")
+        return name
+
+    def _plain(self) -> str:
+        return str(self._trace)
+
+    def _answer_series(self, name: str) -> tuple[dict[str, Any], list[bytes]]:
+        """Every step of one variable at once, so that scrubbing never waits for Python."""
+        variable = self._timeline.variables[name]
+        found = [self._timeline.series(variable, self.row, backward) for backward in (False, True)]
+        return {}, [matrix.T.tobytes() for matrix in found if matrix is not None]
+
+    def _answer_first_nan(self) -> None:
+        self.first_nan()
+
+    def _answer_resume(self, limit: float | None) -> None:
+        if limit is not None:
+            self._breakpoint = {"args": (), "kwargs": {"when": lambda x: np.abs(x) > limit}}
+        self.resume()
+
+
+def _token_rows(tokens: Sequence[Any] | None) -> list[list[str]]:
+    if tokens is not None and not isinstance(tokens, Iterable):
+        raise Error(f"`tokens` is a list of words, or one for each row, but got {tokens!r}.")
+    rows = [] if tokens is None else [*tokens]
+    is_nested = rows and all(isinstance(r, Iterable) and not isinstance(r, str) for r in rows)
+    return [[*map(str, row)] for row in (rows if is_nested else [rows])]

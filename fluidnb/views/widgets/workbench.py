@@ -1,0 +1,102 @@
+"""The workbench: every view of one loss, with one selection and one time cursor."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import ipywidgets
+import traitlets
+
+from fluidnb.debugger import Report, check_gradients, diagnose, trace
+from fluidnb.executor.feeding import Feed
+from fluidnb.program import Variable
+from fluidnb.views.timeline import loops_of
+from fluidnb.views.widgets.base import Pictured, View
+from fluidnb.views.widgets.explorer import BackwardExplorer
+from fluidnb.views.widgets.graph_view import GraphView
+from fluidnb.views.widgets.report_view import ReportView
+from fluidnb.views.widgets.stepper import Stepper
+
+_SHARED = ("selection", "step")
+
+
+class Workbench(Pictured, ipywidgets.VBox):  # type: ignore[misc]
+    """What `fl.debug` returns. Its parts are `findings`, `graph`, `stepper` (None without a
+    loop), `check` and `explorer`; `report` and `trace` are the data behind them."""
+
+    selection: Any = traitlets.Any(None)
+    step: Any = traitlets.Int(None, allow_none=True, min=0)
+
+    def __init__(
+        self,
+        loss: Variable,
+        feed: Feed | None = None,
+        *,
+        tokens: Sequence[Any] | None = None,
+        training: bool = True,
+    ) -> None:
+        self.trace = trace(loss, feed, training=training)
+        checked = check_gradients(loss, feed, training=training)
+        diagnosed = diagnose(loss, feed, training=training)
+        # Both report a NaN or a cut; the diagnosis does so in the program's own dtype.
+        known = {(finding.kind, finding.op) for finding in diagnosed.findings}
+        findings = diagnosed.findings + [f for f in checked.findings if (f.kind, f.op) not in known]
+        self.report = Report(findings, checked.scope, run=diagnosed.run)
+        self.stepper = Stepper(self.trace, tokens=tokens) if loops_of(self.trace) else None
+        self.findings = ReportView(self.report, "findings")
+        overlay = "findings" if findings else "gradient"
+        self.graph = GraphView(self.trace, report=self.report, overlay=overlay, height=440)
+        self.check = ReportView(checked, "plots")
+        self.explorer = BackwardExplorer(loss, height=440)
+        pages = {
+            "Through time": self.stepper,
+            "Gradient check": self.check,
+            "Backward, step by step": self.explorer,
+        }
+        shown = {title: view for title, view in pages.items() if view is not None}
+        self.tabs = ipywidgets.Tab([*shown.values()], titles=[*shown])
+        self._views: list[View] = [self.findings, self.graph, *shown.values()]
+        self._picture = self.findings._picture
+        super().__init__([self.findings, self.graph, self.tabs])
+        self.add_class("fl").add_class("fl-workbench")
+        self._is_spreading = False
+        self.step = self.stepper and self.stepper.step
+        for source in (self, *self._views):
+            source.observe(self._spread, _SHARED)
+
+    def to_svg(self) -> str:
+        return self.graph.to_svg()
+
+    def close(self) -> None:
+        """Remove every part from the page, and let go of the trace and the reports."""
+        if getattr(self, "comm", None) is not None:
+            super().close()
+            for widget in (*self._views, self.tabs, self.tabs.layout, self.layout):
+                widget.close()
+            del self.trace, self.report
+
+    def _pictures(self) -> list[str]:
+        report = self.check if self.check.report.findings == self.report.findings else self.findings
+        return [view.to_svg() for view in (report, self.graph, self.stepper) if view is not None]
+
+    def _plain(self) -> str:
+        return str(self.report)
+
+    @traitlets.validate("selection")
+    def _valid_selection(self, proposal: Any) -> Any:
+        return proposal["value"] if self._is_spreading else self.graph._valid_selection(proposal)
+
+    def _spread(self, change: Any) -> None:
+        if self._is_spreading:
+            return
+        self._is_spreading = True
+        try:
+            # A selection can move the stepper to another loop, and so to another step.
+            cursor = {"step": self.step} | {change["name"]: change["new"]}
+            for name, value in reversed(cursor.items()):
+                setattr(self, name, value)
+                for view in self._views:
+                    view.follow(name, value)
+        finally:
+            self._is_spreading = False

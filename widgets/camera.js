@@ -1,0 +1,120 @@
+/** Panning and zooming a scene inside a stage. */
+
+import { clamp, h } from "./dom.js";
+
+const READABLE = 0.62; // the smallest scale at which a scene opens
+const MARGIN = 36;
+
+/** @typedef {[number, number, number, number]} Box left, top, width and height */
+
+export class Camera {
+  x = 0;
+  y = 0;
+  scale = 1;
+  width = 1;
+  height = 1;
+  tallest = 560;
+  /** Until the user zooms, the scale follows the stage's width. */
+  zoomed = false;
+  dragged = false;
+  #thumb = h("div", { class: "fl-thumb" });
+
+  /** @param {HTMLElement} stage @param {SVGGElement} content */
+  constructor(stage, content) {
+    this.stage = stage;
+    this.content = content;
+    stage.append(this.#thumb);
+    stage.addEventListener("wheel", (event) => this.#wheel(event), { passive: false });
+    stage.addEventListener("pointerdown", (event) => this.#drag(event));
+  }
+
+  /** Fill the stage's width if that is readable, and take the height that this needs. */
+  frame() {
+    const room = this.stage.clientWidth;
+    if (!room) return;
+    if (!this.zoomed) {
+      const whole = Math.min(1, room / this.width, this.tallest / this.height);
+      this.scale = whole >= 0.76 ? whole : clamp(room / this.width, READABLE, 1);
+      this.stage.style.minHeight = `${clamp(this.height * this.scale, 180, this.tallest)}px`;
+      this.x = (room - this.width * this.scale) / 2;
+    }
+    this.move(0, 0);
+  }
+
+  /** Show all of the scene. */
+  fit() {
+    const { clientWidth, clientHeight } = this.stage;
+    this.scale = Math.min(1, clientWidth / this.width, clientHeight / this.height);
+    this.zoomed = true;
+    this.move(0, 0);
+  }
+
+  /** @param {number} factor about a point of the stage */
+  zoom(factor, x = this.stage.clientWidth / 2, y = this.stage.clientHeight / 2) {
+    const ratio = clamp(this.scale * factor, 0.02, 4) / this.scale;
+    this.scale *= ratio;
+    this.zoomed = true;
+    this.move((this.x - x) * (ratio - 1), (this.y - y) * (ratio - 1));
+  }
+
+  /** @param {number} dx @param {number} dy the scene never leaves the stage */
+  move(dx, dy) {
+    const spareX = this.stage.clientWidth - this.width * this.scale;
+    const spareY = this.stage.clientHeight - this.height * this.scale;
+    this.x = spareX >= 0 ? spareX / 2 : clamp(this.x + dx, spareX, 0);
+    this.y = spareY >= 0 ? 0 : clamp(this.y + dy, spareY, 0);
+    this.content.setAttribute("transform", `translate(${this.x} ${this.y}) scale(${this.scale})`);
+    const whole = this.height * this.scale;
+    this.#thumb.hidden = spareY > -1;
+    this.#thumb.style.top = `${(-100 * this.y) / whole}%`;
+    this.#thumb.style.height = `${(100 * this.stage.clientHeight) / whole}%`;
+  }
+
+  /** Centre on a box, along each axis on which its corner is out of sight.
+   * @param {Box} box
+   */
+  show([left, top, width, height]) {
+    /** @param {number} start @param {number} size @param {number} room */
+    const shift = (start, size, room) => {
+      const seen = Math.min(size, room - 2 * MARGIN);
+      return start >= 0 && start + seen <= room ? 0 : (room - seen) / 2 - start;
+    };
+    this.move(
+      shift(this.x + left * this.scale, width * this.scale, this.stage.clientWidth),
+      shift(this.y + top * this.scale, height * this.scale, this.stage.clientHeight),
+    );
+  }
+
+  /** The wheel scrolls the notebook, until the user clicks into the stage. @param {WheelEvent} event */
+  #wheel(event) {
+    const { x, y } = this;
+    if (event.ctrlKey || event.metaKey) {
+      const { left, top } = this.stage.getBoundingClientRect();
+      const factor = Math.exp(-clamp(event.deltaY, -40, 40) / 160);
+      this.zoom(factor, event.clientX - left, event.clientY - top);
+      event.preventDefault();
+    } else if (document.activeElement === this.stage) {
+      this.move(-event.deltaX, -event.deltaY);
+      if (x !== this.x || y !== this.y) event.preventDefault();
+    }
+  }
+
+  /** @param {PointerEvent} start */
+  #drag(start) {
+    if (start.button) return;
+    let last = start;
+    this.dragged = false;
+    const done = new AbortController();
+    const options = { signal: done.signal };
+    /** @param {PointerEvent} event */
+    const follow = (event) => {
+      this.dragged ||= Math.hypot(event.x - start.x, event.y - start.y) > 4;
+      if (!this.dragged) return;
+      this.move(event.x - last.x, event.y - last.y);
+      last = event;
+    };
+    window.addEventListener("pointermove", follow, options);
+    window.addEventListener("pointerup", () => done.abort(), options);
+    window.addEventListener("pointercancel", () => done.abort(), options);
+  }
+}

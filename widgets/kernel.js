@@ -1,0 +1,94 @@
+/** A view's line to Python: its traits, and questions that Python answers. */
+
+/**
+ * @typedef {object} Model what anywidget provides
+ * @property {(name: string) => any} get
+ * @property {(name: string, value: unknown) => void} set
+ * @property {() => void} save_changes
+ * @property {(event: string, listener: (...details: any[]) => void) => void} on
+ * @property {(event: string, listener: (...details: any[]) => void) => void} off
+ * @property {(message: unknown) => void} send
+ */
+
+export class Kernel {
+  /** @type {Map<string, (answer: any) => void>} */
+  #waiting = new Map();
+  /** @type {(() => void)[]} */
+  #cleanups = [];
+  #model;
+
+  /** @param {Model} model */
+  constructor(model) {
+    this.#model = model;
+    this.#listen("msg:custom", ({ id, answer }, buffers) => {
+      if (answer !== null)
+        this.#waiting.get(id)?.(buffers?.length ? { ...answer, buffers } : answer);
+      this.#waiting.delete(id);
+    });
+  }
+
+  /** @param {string} name */
+  get(name) {
+    return this.#model.get(name);
+  }
+
+  /** @param {Record<string, unknown>} traits */
+  set(traits) {
+    for (const [name, value] of Object.entries(traits)) this.#model.set(name, value);
+    this.#model.save_changes();
+  }
+
+  /** Call `listener` now, and whenever one of the traits changes.
+   * @param {string[]} names
+   * @param {() => unknown} listener
+   */
+  watch(names, listener) {
+    for (const name of names) this.#listen(`change:${name}`, listener);
+    listener();
+  }
+
+  /** Call the view's `answer_<question>`. If that fails, the error shows and this never resolves.
+   * @param {string} question
+   * @param {...unknown} details
+   * @returns {Promise<any>}
+   */
+  ask(question, ...details) {
+    const id = Math.random().toString(36); // two views of one model hear each other's answers
+    return new Promise((resolve) => {
+      this.#waiting.set(id, resolve);
+      this.#model.send({ id, question, details });
+    });
+  }
+
+  /** An asker that has one question on its way at most, and skips those that are out of date.
+   * @param {string} question
+   * @param {(answer: any) => void} use
+   */
+  latest(question, use) {
+    let [next, sentAt] = /** @type {[unknown[] | null, number]} */ ([null, 0]);
+    /** @param {...unknown} details */
+    const asker = async (...details) => {
+      if (sentAt && Date.now() - sentAt < 1000) return void (next = details);
+      [next, sentAt] = [null, Date.now()];
+      use(await this.ask(question, ...details));
+      sentAt = 0;
+      if (next) asker(.../** @type {unknown[]} */ (next));
+    };
+    return asker;
+  }
+
+  /** @param {() => void} cleanup runs when the view is removed */
+  onClose(cleanup) {
+    this.#cleanups.push(cleanup);
+  }
+
+  close() {
+    for (const cleanup of this.#cleanups.splice(0)) cleanup();
+  }
+
+  /** @param {string} event @param {(...details: any[]) => void} listener */
+  #listen(event, listener) {
+    this.#model.on(event, listener);
+    this.onClose(() => this.#model.off(event, listener));
+  }
+}

@@ -1,0 +1,59 @@
+/** The entry point of every view. */
+
+import { builderPanel } from "./builder.js";
+import { button, closest, h } from "./dom.js";
+import { explorerPanel } from "./explorer.js";
+import { graphPanel } from "./graph.js";
+import { Kernel } from "./kernel.js";
+import { reportPanel } from "./report.js";
+import { stepperPanel } from "./stepper.js";
+
+/** @type {Record<string, (kernel: Kernel) => HTMLElement>} */
+const PANELS = {
+  graph: (kernel) => graphPanel(kernel).element,
+  explorer: explorerPanel,
+  builder: builderPanel,
+  stepper: stepperPanel,
+  report: reportPanel,
+};
+
+/** @param {{model: import("./kernel.js").Model, el: HTMLElement}} host */
+function render({ model, el }) {
+  const kernel = new Kernel(model);
+  const message = h("pre");
+  const dismiss = button("Dismiss", () => kernel.set({ error: "" }));
+  const error = h("div", { class: "fl-error fault", role: "alert" }, message, dismiss);
+  // The saved picture is a separate output. It shows only where this view does not.
+  const pictures = h("style");
+  // Jupyter's own shortcuts would take the arrow keys, and delete a cell on "d d".
+  const root = h(
+    "div",
+    { class: "fl fl-view", "data-lm-suppress-shortcuts": "true" },
+    pictures,
+    error,
+  );
+  el.append(root);
+  root.append(PANELS[kernel.get("_panel")](kernel));
+  root.addEventListener("click", (event) => act(kernel, event));
+  kernel.watch(["error"], () => {
+    message.textContent = kernel.get("error");
+    error.hidden = !kernel.get("error");
+  });
+  kernel.watch(["_picture"], () => {
+    const picture = `.fl-picture-${kernel.get("_picture")}`;
+    pictures.textContent = `${picture}, .jp-OutputArea-child:has(${picture}) { display: none !important }`;
+  });
+  return () => kernel.close();
+}
+
+/** Python's markup says what a click does: `data-set` holds traits, `data-ask` a question.
+ * @param {Kernel} kernel
+ * @param {Event} event
+ */
+function act(kernel, event) {
+  const { set, ask } = closest(event, "[data-set], [data-ask]")?.dataset ?? {};
+  if (set) kernel.set(JSON.parse(set));
+  if (ask) kernel.ask(.../** @type {[string, ...unknown[]]} */ (JSON.parse(ask)));
+}
+
+export default { render };
