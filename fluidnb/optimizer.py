@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from fluidnb import ops
 from fluidnb.backward import append_backward
-from fluidnb.ops.shapes import require_number
-from fluidnb.program import Attrs, GradientError, Operator, ShapeError, Variable, atomic
+from fluidnb.ops.shapes import require_flag, require_number
+from fluidnb.program import Attrs, Error, GradientError, Operator, ShapeError, Variable, atomic
 from fluidnb.program.declare import state
 from fluidnb.program.source import user_line
 from fluidnb.registry import OpDef, composite
@@ -124,6 +124,12 @@ class Optimizer:
     op: ClassVar[OpDef]
     slots: ClassVar[tuple[str, ...]] = ()  # the state that it keeps for each parameter
 
+    def __new__(cls, *args: Any, **settings: Any) -> Self:
+        known = [field.name for field in fields(cls)]
+        for name in settings.keys() - known:
+            raise Error(f"{cls.__name__} has no `{name}`.", f"It takes {', '.join(known)}.")
+        return super().__new__(cls)
+
     def __post_init__(self) -> None:
         for field in fields(self):
             value = getattr(self, field.name)
@@ -132,11 +138,13 @@ class Optimizer:
                     raise ShapeError("A learning rate is a float scalar.", offenders=[value])
             elif field.name in ("momentum", "rho", "beta1", "beta2"):
                 require_number(field.name, value, 0, 1 - 1e-12)
+            elif field.name == "nesterov":
+                require_flag(field.name, value)
             elif field.name.startswith("clip"):
                 if value is not None:
                     require_number(field.name, value, 0, above=True)
             else:
-                require_number(field.name, value, 0)
+                require_number(field.name, value, 0, 1e30)
 
     @atomic
     def minimize(
@@ -152,6 +160,11 @@ class Optimizer:
         found = append_backward(loss, parameter_list, no_grad_set)
         pairs = [(w, g) for w, g in found if g is not None]
         program = loss.program
+        if program.current_block is not program.blocks[0]:
+            raise Error(
+                "minimize cannot be called inside a step or a branch.",
+                "Return the loss from it, and minimise that.",
+            )
         if not pairs or any(w.kind != "parameter" for w, _ in pairs):
             raise GradientError(
                 "minimize needs parameters, and only parameters, that the loss has gradients for.",

@@ -6,13 +6,14 @@ import math
 import warnings
 from collections import deque
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from fluidnb import ops
 from fluidnb.executor import Executor
 from fluidnb.executor.feeding import read_feed
+from fluidnb.ops.functions import checked_call
 from fluidnb.ops.shapes import require_count, require_flag
 from fluidnb.program import Array, Error, FeedError, Program, Variable, atomic
 from fluidnb.program.declare import state
@@ -27,9 +28,9 @@ _BATCH = "batch"
 class History(list[float]):
     """The loss before each step."""
 
-    def __init__(self, steps_per_epoch: int) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.steps_per_epoch = steps_per_epoch
+        self.steps_per_epoch = 1
         self.stopped: str | None = None  # why the loop ended early
         self.feed: dict[str, Any] = {}  # the last step's, to hand to fl.diagnose
 
@@ -81,6 +82,7 @@ class _Batches:
         return array
 
 
+@checked_call
 def train(
     loss: Variable,
     feed: Mapping[Any, Any] | None = None,
@@ -103,37 +105,35 @@ def train(
     """
     from tqdm.auto import tqdm
 
-    require_count("epochs", epochs, 0)
-    executor = Executor() if executor is None else executor
-    update, taken, batches = _prepare(loss, feed, optimizer, batch_size, shuffle)
-    program, history = update.program, History(batches.count)
-    kept = [v for v in program.variables.values() if v.kind in ("parameter", "state")]
-    recent: deque[tuple[list[Any], int, dict[str, Any]]] = deque(maxlen=2)
-    bar = tqdm(total=epochs * batches.count, unit="step", disable=not progress)
-    feeds = (b for _ in range(epochs) for b in batches.epoch(program.seed, int(taken.value)))
+    history = History()
+
+    def steps() -> Iterator[float]:
+        update = _update_for(loss, optimizer)
+        batches = _Batches(update.program, feed, batch_size, shuffle)
+        history.steps_per_epoch = batches.count
+        yield from _run(update, batches, require_count("epochs", epochs, 0), executor, history)
+
+    running = steps()
     try:
-        for batch in feeds:
-            recent.append(([v.stored for v in kept], program.runs, batch))
-            history.feed = batch
-            history.append(executor.run(program, batch, [update])[0].item())
-            taken.stored = np.asarray(taken.value + 1)
-            if not math.isfinite(history[-1]):
-                _go_back(history, kept, recent)
-                break
-            bar.set_postfix_str(f"loss {history[-1]:.4g}", refresh=False)
-            bar.update()
+        atomic(next)(running, None)  # a call that fails its first step has added no ops
+        total = epochs * history.steps_per_epoch
+        with tqdm(total=total, initial=len(history), unit="step", disable=not progress) as bar:
+            for value in running:
+                bar.set_postfix_str(f"loss {value:.4g}", refresh=False)
+                bar.update()
     except KeyboardInterrupt:
         history.stopped = "interrupted"
-    finally:
-        bar.close()
+    if history and not math.isfinite(history[-1]):
+        warnings.warn(
+            f"The loss became {history[-1]} at step {len(history) - 1}, so training stopped. "
+            "`fl.diagnose(loss, history.feed)` shows why.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
     return history
 
 
-@atomic
-def _prepare(
-    loss: Variable, feed: Any, optimizer: Any, batch_size: int | None, shuffle: bool
-) -> tuple[Variable, Variable, _Batches]:
-    """The update to fetch, the count of its steps so far, and the data."""
+def _update_for(loss: Variable, optimizer: Any) -> Variable:
     is_update = isinstance(loss, Variable) and loss.op and loss.op.definition is ops.update
     can_minimize = hasattr(optimizer, "minimize") and not isinstance(optimizer, type)
     if not (optimizer is None if is_update else can_minimize):
@@ -141,25 +141,45 @@ def _prepare(
             "train takes a loss with an optimizer, or else the update that `minimize` returned.",
             "Write `fl.train(loss, feed, fl.optimizer.Adam(1e-2), epochs=10)`.",
         )
-    update = loss if is_update else optimizer.minimize(loss)
+    return loss if is_update else optimizer.minimize(loss)
+
+
+class _Moment(NamedTuple):
+    """What a step started from. Updates replace arrays, so keeping them copies nothing."""
+
+    arrays: dict[Variable, Any]
+    runs: int
+    feed: dict[str, Any]
+
+
+def _run(
+    update: Variable, batches: _Batches, epochs: int, executor: Executor | None, history: History
+) -> Iterator[float]:
+    executor, program = Executor() if executor is None else executor, update.program
+    if not isinstance(executor, Executor):
+        raise Error(f"`executor` is an fl.Executor, but got {executor!r}.")
     # The count is state, so a loaded program goes on with the same order and schedule.
-    with update.program.building(scope=()):
+    with program.building(scope=()):
         taken = state("train@STEPS", 0, (), "int64")
-    return update, taken, _Batches(update.program, feed, batch_size, shuffle)
+    kept = [v for v in program.variables.values() if v.kind in ("parameter", "state")]
+    recent: deque[_Moment] = deque(maxlen=2)
+    for _ in range(epochs):
+        for feed in batches.epoch(program.seed, int(taken.value)):
+            recent.append(_Moment({v: v.stored for v in kept}, program.runs, feed))
+            history.feed = feed
+            history.append(executor.run(program, feed, [update])[0].item())
+            taken.stored = np.asarray(taken.value + 1)
+            if not math.isfinite(history[-1]):
+                history.stopped = f"stopped by a loss of {history[-1]}"
+                history.feed = _go_back(program, recent)
+                return
+            yield history[-1]
 
 
-def _go_back(
-    history: History, kept: list[Variable], recent: deque[tuple[list[Any], int, dict[str, Any]]]
-) -> None:
+def _go_back(program: Program, recent: deque[_Moment]) -> dict[str, Any]:
     """Undo the step whose loss was not finite, and the one before if its gradient was not."""
-    spoiled = not all(np.isfinite(to_host(array)).all() for array in recent[-1][0])
-    arrays, kept[0].program.runs, history.feed = recent[0 if spoiled else -1]
-    for variable, array in zip(kept, arrays, strict=True):
+    spoiled = not all(np.isfinite(to_host(array)).all() for array in recent[-1].arrays.values())
+    arrays, program.runs, feed = recent[0 if spoiled else -1]
+    for variable, array in arrays.items():
         variable.stored = array
-    history.stopped = f"stopped by a loss of {history[-1]}"
-    warnings.warn(
-        f"The loss became {history[-1]} at step {len(history) - 1}, so training stopped. "
-        "`fl.diagnose(loss, history.feed)` shows why.",
-        RuntimeWarning,
-        stacklevel=3,
-    )
+    return feed

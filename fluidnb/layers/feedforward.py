@@ -46,7 +46,9 @@ def embedding(
     with layer("embedding", name, ids) as ids:
         shape = require_count("rows", rows), require_count("size", size)
         dtype = ids.program.default_float if dtype is None else dtype
-        return ops.embedding(parameter("table", shape, dtype, initializer=initializer), ids)
+        table = parameter("table", shape, dtype, initializer=initializer)
+        vectors: Variable = ops.embedding(table, ids)
+        return vectors
 
 
 @function

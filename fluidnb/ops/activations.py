@@ -69,11 +69,13 @@ def _(dy: Any, y: Any, x: Any, t_min: float, t_max: float) -> Any:
 def leaky_relu(xp: Any, x: Any, alpha: float = 0.02) -> Any:
     """x if x > 0, else alpha * x"""
     require_number("alpha", alpha)
-    return xp.where(x > 0, x, alpha * x)
+    return xp.maximum(x, alpha * x) if 0 < alpha <= 1 else xp.where(x > 0, x, alpha * x)
 
 
 @leaky_relu.gradient
 def _(dy: Any, y: Any, x: Any, alpha: float) -> Any:
+    if 0 < alpha <= 1:
+        return dy * ops.clip((x > 0).astype(x.dtype), alpha, None)
     return ops.where(x > 0, dy, alpha * dy)
 
 
@@ -254,6 +256,13 @@ def hard_swish(
     require_number("scale", scale, 0, above=True)
     require_number("offset", offset)
     return x * relu6(x + offset, threshold) / scale
+
+
+@hard_swish.gradient
+def _(dy: Any, y: Any, x: Any, threshold: float, scale: float, offset: float) -> Any:
+    gate = relu6(x + offset, threshold)
+    slope = _inside(x, gate, 0, threshold) + gate
+    return dy * slope / scale
 
 
 @activation

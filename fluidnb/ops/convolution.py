@@ -24,6 +24,7 @@ from fluidnb.ops.shapes import (
     variables,
 )
 from fluidnb.program import Shape, ShapeError, Size, Variable
+from fluidnb.program.dims import smaller
 from fluidnb.registry import composite
 
 
@@ -41,8 +42,11 @@ class _Windows(NamedTuple):
     borders: list[tuple[int, int]]
     taps: list[Key]
     shape: Shape  # of each tap
+    least: Shape  # the image's height and width, or those that the window needs if they are more
 
     def padded(self, x: Variable, fill: float = 0) -> Variable:
+        if self.least != x.shape[2:]:  # a run must check that the window fits a named size
+            x = ops.expect_shape(ops.expect_shape(x, (*x.shape[:2], *self.least)), x.shape)
         image = x.transpose(1, 2, 3, 0)
         if not any(map(any, self.borders)):
             return ops.ascontiguousarray(image)  # type: ignore[no-any-return]
@@ -77,6 +81,7 @@ def _windows(x: Variable, size: Any, stride: Any, padding: Any, dilation: Any = 
     spans = [d * (k - 1) + 1 for k, d in zip(sizes, dilations, strict=True)]
     borders = _borders(padding, spans, strides)
     counts: list[Size] = []
+    least: list[Size] = []
     slices = []
     for i, extent in enumerate(x.shape[2:]):
         room = extent + sum(borders[i]) - spans[i]
@@ -87,10 +92,11 @@ def _windows(x: Variable, size: Any, stride: Any, padding: Any, dilation: Any = 
                 "Use a smaller window, or more padding.",
             )
         counts.append(room // strides[i] + 1)
+        least.append(extent - smaller(room, 0))
         starts = range(0, spans[i], dilations[i])
         slices.append([slice(start, room + start + 1, strides[i]) for start in starts])
     taps = [(ALL, rows, columns) for rows, columns in itertools.product(*slices)]
-    return _Windows(borders, taps, (x.shape[1], *counts, x.shape[0]))
+    return _Windows(borders, taps, (x.shape[1], *counts, x.shape[0]), tuple(least))
 
 
 @composite(promote="to_float")
@@ -106,12 +112,18 @@ def _conv2d(xp: Any, x: Any, weight: Any, *bias: Any, groups: int, **window: Any
             "Images are (batch, channels, height, width). The weight's second size must be "
             "channels / groups, and its first a multiple of groups.",
         )
-    lead, depth = [groups] * (groups > 1), product(weight.shape[1:])
-    columns = xp.stack(windows.read(x), axis=1).reshape(*lead, depth, product(windows.shape[1:]))
-    y = weight.reshape(*lead, filters // groups, depth) @ columns
-    for offsets in bias:
+    lead = [groups] * (groups > 1)
+    if channels == 1 and groups > 1:  # depthwise: too thin for a matrix product to pay
+        factors = weight.reshape(groups, filters // groups, len(windows.taps), 1, 1, 1)
+        terms = (tap[:, None] * factors[:, :, i] for i, tap in enumerate(windows.read(x)))
+        y = functools.reduce(xp.add, terms)
+    else:
+        depth = product(weight.shape[1:])
+        columns = xp.stack(windows.read(x), 1).reshape(*lead, depth, product(windows.shape[1:]))
+        y = weight.reshape(*lead, filters // groups, depth) @ columns
+    for offsets in bias:  # before the reshape, so that it is added in place
         require_shape(offsets, "conv2d's bias", (filters,))
-        y = y + offsets.reshape(*lead, filters // groups, 1)
+        y = y + offsets.reshape(*lead, filters // groups, *[1] * (y.ndim - len(lead) - 1))
     return y.reshape(filters, *windows.shape[1:]).transpose(3, 0, 1, 2)
 
 

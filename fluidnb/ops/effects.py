@@ -17,7 +17,7 @@ def is_training(xp: Any) -> Any:
 
 @primitive(same, promote="none", differentiable=False)
 def track(xp: Any, average: Any, sample: Any, *, momentum: float) -> Any:
-    """A running average's next value; a run that fetches an update in training stores it"""
+    """The average as it is. An update in training stores this kernel's result"""
     return momentum * average + (1 - momentum) * sample.astype(average.dtype)
 
 

@@ -192,7 +192,8 @@ arctan2 = binary("arctan2", "The angle of the point (b, a)", promote="to_float")
 
 @arctan2.gradient
 def _(dy: Any, y: Any, a: Any, b: Any) -> Any:
-    scaled = dy / (a * a + b * b)
+    square = a * a + b * b
+    scaled = dy / ops.where(square == 0, 1, square)  # at the origin the gradient is 0
     return scaled * b, -(scaled * a)
 
 
@@ -231,8 +232,7 @@ def erf(xp: Any, x: Any) -> Any:
     """The error function"""
     # NumPy has none. erf(x) = tanh(x * p(t)) keeps the relative error small near 0 and near 1.
     limit, offset, scale, coefficients = _erf_fit(x.dtype == np.float64)
-    x = xp.clip(x, -limit, limit)
-    t = scale / (x * x + 16) + offset
+    t = scale / (xp.clip(x * x, None, limit**2) + 16) + offset
     return xp.tanh(x * functools.reduce(lambda p, c: p * t + c, coefficients))
 
 

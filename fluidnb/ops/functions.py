@@ -1,4 +1,4 @@
-"""The decorator for public functions that check their arguments and then add ops."""
+"""Decorators for public functions that check their arguments and then add ops."""
 
 import functools
 import inspect
@@ -12,7 +12,12 @@ R = TypeVar("R")
 
 
 def function(build: Callable[P, R]) -> Callable[P, R]:
-    """Make a failed call add nothing, and a call with the wrong arguments an fl.Error."""
+    """A `checked_call` that adds nothing if it fails."""
+    return atomic(checked_call(build))
+
+
+def checked_call(build: Callable[P, R]) -> Callable[P, R]:
+    """Make a call with missing or unknown arguments an fl.Error."""
 
     @functools.wraps(build)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
@@ -24,4 +29,4 @@ def function(build: Callable[P, R]) -> Callable[P, R]:
             names = ", ".join(inspect.signature(build).parameters)
             raise Error(f"{cause}.", f"It takes ({names}).") from None
 
-    return atomic(call)
+    return call

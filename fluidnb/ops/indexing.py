@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from fluidnb import ops
+from fluidnb.ops import fast_paths
 from fluidnb.ops.functions import function
 from fluidnb.ops.shapes import (
     along,
@@ -18,7 +19,7 @@ from fluidnb.ops.shapes import (
     same,
     variables,
 )
-from fluidnb.program import Dim, Shape, ShapeError, Size, Type, Variable
+from fluidnb.program import Array, Dim, Shape, ShapeError, Size, Type, Variable
 from fluidnb.program.dims import as_size, show_shape, smaller, terms_of, when_large
 from fluidnb.program.types import INT64, as_array
 from fluidnb.registry import composite, primitive
@@ -31,6 +32,8 @@ ALL = slice(None)
 
 def clamp(bound: Size, size: Size) -> Size:
     """Where a slice bound falls on an axis, from 0 to its size."""
+    if bound == 0:
+        return 0
     if all(n < 0 for n in terms_of(bound).values()):
         return size - smaller(size, -bound)
     return smaller(size, bound)
@@ -144,8 +147,8 @@ def gather(xp: Any, x: Any, *indices: Any, key: Key) -> Any:
     """x[key], where the key holds integer arrays"""
     if xp is not np:  # CuPy wraps an index that is out of range, where NumPy raises
         _require_indices(key, indices, x.shape)
-    if len(key) == 1 and x.flags.c_contiguous:  # otherwise `take` would copy all of x
-        return x.take(indices[0], 0)
+    if key[:-1] == (ALL,) * (len(key) - 1) and x.flags.c_contiguous:  # `take` copies a view whole
+        return x.take(indices[0], len(key) - 1)
     return x[_filled(key, [xp.asarray(array) for array in indices])]
 
 
@@ -163,18 +166,33 @@ def scatter_add(xp: Any, base: Any, values: Any, *indices: Any, key: Key, out: A
         result[filled] += values
         return result
     _require_indices(key, indices, base.shape)
-    if not result.flags.c_contiguous or not values.size:
+    if xp is not np or not result.flags.c_contiguous or not values.size:
         xp.add.at(result, filled, values)
         return result
-    # `add.at` is some twenty times faster on one axis, so index the flat array.
-    if len(key) == len(indices):
-        rows = xp.ravel_multi_index(filled, base.shape[: len(key)], mode="wrap")
-        width = math.prod(base.shape[len(key) :])
-        places = rows if width == 1 else (rows * width)[..., None] + xp.arange(width)
-    else:
-        places = xp.arange(base.size).reshape(base.shape)[filled]
-    xp.add.at(result.reshape(-1), places.reshape(-1), values.reshape(-1))
+    if key == (ARRAY,) and values.size >= 16 * indices[0].size:
+        rows = indices[0].astype(np.intp).ravel() % len(base)
+        values = values.reshape(len(rows), *base.shape[1:])
+        rows, values = fast_paths.add_distinct_rows(result, rows, values)
+        indices = (rows,)
+    # NumPy's `add.at` is some ten times faster on one axis, so index the flat array.
+    np.add.at(result.reshape(-1), _flat_places(base.shape, key, indices), values.reshape(-1))
     return result
+
+
+def _flat_places(shape: tuple[int, ...], key: Key, indices: Sequence[Array]) -> Array:
+    """`np.arange(size).reshape(shape)[key].ravel()`, without an array of that size."""
+    leading = len(key) - len(indices)
+    if key[:leading] != (ALL,) * leading:
+        grids = np.indices(shape, sparse=True)
+        offsets = [grid * math.prod(shape[i + 1 :]) for i, grid in enumerate(grids)]
+        return np.ravel(sum(np.broadcast_to(o, shape)[_filled(key, indices)] for o in offsets))
+    signed = [array.astype(np.intp, copy=False) for array in indices]
+    places = np.ravel(np.ravel_multi_index(signed, shape[leading : len(key)], mode="wrap"))
+    if (width := math.prod(shape[len(key) :])) > 1:
+        places = np.add.outer(places * width, np.arange(width)).ravel()
+    if leading:
+        places = np.add.outer(np.arange(0, math.prod(shape), math.prod(shape[leading:])), places)
+    return places.ravel()
 
 
 @scatter_add.gradient
@@ -228,7 +246,8 @@ def _checked(item: Any) -> Any:
         return int(item)
     if not isinstance(item, slice):
         array = as_array(item, "An index")
-        return variables("Indexing", array if array.size else array.astype(INT64))[0]
+        is_empty_list = not array.size and array.dtype.kind == "f"
+        return variables("Indexing", array.astype(INT64) if is_empty_list else array)[0]
     bounds = (item.start, item.stop, item.step)
     if not all(b is None or isinstance(b, Dim | Integral) for b in bounds):
         raise ShapeError(
@@ -282,15 +301,20 @@ def take(x: Any, indices: Any, axis: int | None = None) -> Variable:
 @composite()
 def take_along_axis(xp: Any, x: Any, indices: Any, axis: int = -1) -> Any:
     """One element of x for each index, which says where along the axis"""
-    axis = axis_of(axis, x.ndim)
     if indices.ndim != x.ndim:
         raise ShapeError(
             f"take_along_axis needs indices with {x.ndim} axes, but they have {indices.ndim}.",
             "Add the axis with `[..., None]`.",
         )
     require_integers(indices, "Indices")
-    grid = [along(xp.arange(size), i, x.ndim) for i, size in enumerate(x.shape)]
-    return x[(*grid[:axis], indices, *grid[axis + 1 :])]
+    return x[grid_along(x, indices, axis)]
+
+
+def grid_along(x: Variable, indices: Variable, axis: int) -> tuple[Variable, ...]:
+    """An index array for each axis of x: these on one axis, and every place on the others."""
+    axis = axis_of(axis, x.ndim)
+    sizes = enumerate(x.shape)
+    return tuple(indices if i == axis else along(ops.arange(n), i, x.ndim) for i, n in sizes)
 
 
 @composite()

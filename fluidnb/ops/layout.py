@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from fluidnb.ops import fast_paths
 from fluidnb.ops.functions import function
 from fluidnb.ops.indexing import clamp, exactly
 from fluidnb.ops.shapes import (
@@ -40,6 +41,8 @@ def _reshaped(x: Variable, shape: Shape) -> Shape:
 @primitive(_reshaped, view=True)
 def _reshape(xp: Any, x: Any, *, shape: Shape) -> Any:
     """The same elements in another shape"""
+    if x.size >= fast_paths.LARGE and xp is np and fast_paths.thrashes_cache(x):
+        x = x if shape[-1] == x.shape[-1] else fast_paths.row_major_copy(x)
     return x.reshape(shape)
 
 
@@ -66,9 +69,7 @@ def reshape(x: Any, shape: Any) -> Variable:
 def expect_shape(xp: Any, x: Any, *, shape: Shape) -> Any:
     """x, after a check that it has this shape at run time"""
     if x.shape != shape:
-        raise ValueError(
-            f"a slice has shape {x.shape}, but its use needs {shape}; feed a longer axis"
-        )
+        raise ValueError(f"an array has shape {x.shape}, but its use needs {shape}")
     return x
 
 
@@ -145,6 +146,8 @@ def moveaxis(x: Any, source: Any, destination: Any) -> Variable:
 @primitive(same, view=True)
 def ascontiguousarray(xp: Any, x: Any) -> Any:
     """x, laid out row by row in memory"""
+    if fast_paths.is_large(x) and not x.flags.c_contiguous:
+        return fast_paths.row_major_copy(x)
     return xp.asarray(x, order="C")
 
 

@@ -41,6 +41,8 @@ def matmul(xp: Any, a: Any, b: Any) -> Any:
             return a.dot(b) if a.size < 4096 else a @ b  # `dot` starts sooner, but copies views
         if a.ndim > 2 and a.size:  # one large product, not one for each matrix
             return (a.reshape(-1, a.shape[-1]) @ b).reshape(*a.shape[:-1], b.shape[1])
+    if a.ndim > 1 and b.ndim > 1 and a.shape[-1] == 1:  # NumPy has no BLAS call for these
+        return a * b
     return xp.matmul(a, b)
 
 
@@ -51,7 +53,7 @@ def _(dy: Any, y: Any, a: Any, b: Any) -> Any:
     if b.ndim == 1:
         return dy[..., None] * b, dy.ravel() @ _rows(a)
     if a.ndim == 1:
-        return (b @ dy[..., None])[..., 0], a[:, None] * dy[..., None, :]
+        return _rows((b @ dy[..., None])[..., 0]).sum(0), a[:, None] * dy[..., None, :]
     if b.ndim == 2:
         return dy @ b.T, _rows(a).T @ _rows(dy)
     return dy @ b.mT, a.mT @ dy

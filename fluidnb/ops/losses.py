@@ -4,9 +4,9 @@ import math
 from typing import Any
 
 from fluidnb import ops
+from fluidnb.ops.indexing import ARRAY, grid_along
 from fluidnb.ops.reductions import finite_peak
 from fluidnb.ops.shapes import (
-    along,
     axis_of,
     replaced,
     require_count,
@@ -69,13 +69,14 @@ def softmax_cross_entropy(
 
 @softmax_cross_entropy.gradient
 def _(dy: Any, y: Any, logits: Any, labels: Any, axis: int, ignore_index: int | None) -> Any:
-    dy, guess = ops.expand_dims(dy, axis), ops.softmax(logits, axis)
+    dy, weights = ops.expand_dims(dy, axis), ops.exp(logits - finite_peak(logits, axis))
+    share = dy / ops.sum(weights, axis, keepdims=True)
     if labels.is_float:
-        d_logits = dy * (guess * ops.sum(labels, axis, keepdims=True) - labels)
+        d_logits = weights * (share * ops.sum(labels, axis, keepdims=True)) - dy * labels
         return d_logits, -dy * ops.log_softmax(logits, axis)
-    places = along(ops.arange(logits.shape[axis]), axis, logits.ndim)
-    right = places == _classes(logits, labels, axis, ignore_index)
-    return _counted(dy * (guess - right), ops.expand_dims(labels, axis), ignore_index), None
+    right = grid_along(logits, _classes(logits, labels, axis, ignore_index), axis)
+    d_logits = ops.scatter_add(weights * share, -dy, *right, key=(ARRAY,) * logits.ndim)
+    return _counted(d_logits, ops.expand_dims(labels, axis), ignore_index), None
 
 
 @composite()

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from fluidnb import ops
+from fluidnb.ops import fast_paths
 from fluidnb.ops.functions import function
-from fluidnb.ops.indexing import exactly
+from fluidnb.ops.indexing import ALL, exactly
 from fluidnb.ops.shapes import (
     along,
     axes_of,
@@ -22,9 +23,6 @@ from fluidnb.ops.shapes import (
 from fluidnb.program import DType, Shape, ShapeError, Size, Type, Variable
 from fluidnb.program.types import BOOL, INT64
 from fluidnb.registry import composite, primitive
-
-# NumPy reduces a large array slowly where its rows are shorter than this.
-_SHORT_ROW, _LARGE = 128, 2048
 
 
 def _total_dtype(x: Any) -> DType:
@@ -55,13 +53,10 @@ def _restored(y: Variable, x: Variable, axis: Any) -> Variable:
 @primitive(_totalled)
 def reduce_sum(xp: Any, x: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
     """The sum over the given axes, or over all"""
-    if x.size >= _LARGE and xp is np and x.dtype.char in "fd" and x.flags.c_contiguous:
-        axes = sorted(axes_of(axis, x.ndim))
-        count, shape = math.prod(x.shape[i] for i in axes), reduced(x.shape, axis, keepdims)
-        if shape and axes == [*range(len(axes))] and x.size > count:
-            return (np.ones(count, x.dtype) @ x.reshape(count, -1)).reshape(shape)
-        if axes == [*range(x.ndim - len(axes), x.ndim)] and count < _SHORT_ROW:
-            return (x.reshape(-1, count) @ np.ones(count, x.dtype)).reshape(shape)
+    if x.size >= fast_paths.LARGE and xp is np:
+        sums = fast_paths.quick_sums(x, sorted(axes_of(axis, x.ndim)))
+        if sums is not None:
+            return sums.reshape(reduced(x.shape, axis, keepdims))
     return x.sum(axis, _total_dtype(x), keepdims=keepdims)
 
 
@@ -83,24 +78,16 @@ def _(dy: Any, y: Any, x: Any, axis: Any) -> Any:
     return ops.broadcast_to(_restored(dy / _count(x, axis), x, axis), x.shape)
 
 
-def _laid_out(xp: Any, x: Any, axis: Any) -> Any:
-    """x, laid out so that NumPy's inner loop does not reduce along a short last axis."""
-    is_last = x.size >= _LARGE and xp is np and axis in (-1, x.ndim - 1)
-    if is_last and x.shape[-1] < _SHORT_ROW and x.flags.c_contiguous:
-        return x.reshape(-1, x.shape[-1]).T.copy().T.reshape(x.shape)
-    return x
-
-
 @primitive(_chosen)
 def max(xp: Any, x: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
     """The largest element. Along one axis the first tie gets the gradient; otherwise they share."""
-    return _laid_out(xp, x, axis).max(axis, keepdims=keepdims)
+    return fast_paths.laid_out_to_reduce(x, axis).max(axis, keepdims=keepdims)
 
 
 @primitive(_chosen)
 def min(xp: Any, x: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
     """The smallest element. Ties are treated as in `max`."""
-    return _laid_out(xp, x, axis).min(axis, keepdims=keepdims)
+    return fast_paths.laid_out_to_reduce(x, axis).min(axis, keepdims=keepdims)
 
 
 @max.gradient
@@ -179,24 +166,27 @@ def all(xp: Any, x: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
 @primitive(_totalled)
 def prod(xp: Any, x: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
     """The product. Its gradient divides by nothing, so zeros are safe at every order."""
-    return x.prod(axis, _total_dtype(x), keepdims=keepdims)
+    return fast_paths.laid_out_to_reduce(x, axis).prod(axis, _total_dtype(x), keepdims=keepdims)
 
 
 @prod.gradient
 def _(dy: Any, y: Any, x: Any, axis: Any) -> Any:
-    rows = _merged(x, axis)
-    before = cumprod(_shifted(rows, 1), -1)
-    after = cumprod(_shifted(rows[..., ::-1], 1), -1)[..., ::-1]
     axes = axes_of(axis, x.ndim)
-    order = [*(i for i in range(x.ndim) if i not in axes), *axes]
-    others = (before * after).reshape([x.shape[i] for i in order])
-    return others.transpose(np.argsort(order).tolist()) * _restored(dy, x, axis)
+    kept = [i for i in range(x.ndim) if i not in axes]
+    # With the reduced axes first, each step of a running product is one long slice.
+    factors = x.transpose([*axes, *kept])
+    shape = reduced(x.shape, axis, keepdims=False)
+    rows = ops.ascontiguousarray(factors.reshape((_count(x, axis), *shape)))
+    others = cumprod(_shifted(rows, 1, 0), 0) * cumprod(_shifted(rows[::-1], 1, 0), 0)[::-1]
+    order = np.argsort([*axes, *kept]).tolist()
+    return (others * dy.reshape(shape)).reshape(factors.shape).transpose(order)
 
 
-def _shifted(x: Variable, first: float) -> Variable:
-    """x moved one place along its last axis."""
-    longer = ops.pad(x, [*[(0, 0)] * (x.ndim - 1), (1, 0)], constant_values=first)
-    return exactly(longer, (..., slice(-1)), x.shape)
+def _shifted(x: Variable, first: float, axis: int = -1) -> Variable:
+    """x moved one place along an axis."""
+    axis = axis_of(axis, x.ndim)
+    longer = ops.pad(x, [(int(i == axis), 0) for i in range(x.ndim)], constant_values=first)
+    return exactly(longer, (*[ALL] * axis, slice(-1)), x.shape)
 
 
 def _running(x: Variable, axis: Any) -> Type:
@@ -209,6 +199,8 @@ def _running(x: Variable, axis: Any) -> Type:
 @primitive(_running)
 def cumsum(xp: Any, x: Any, axis: int | None = None) -> Any:
     """Running sums along an axis, or over the flattened array"""
+    if axis is not None and fast_paths.is_wide(x, axis):
+        return fast_paths.accumulate_by_slices(np.add, x, axis)
     return x.cumsum(axis, _total_dtype(x))
 
 
@@ -220,6 +212,8 @@ def _(dy: Any, y: Any, x: Any, axis: int | None) -> Any:
 @primitive(_running)
 def cumprod(xp: Any, x: Any, axis: int | None = None) -> Any:
     """Running products along an axis, or over the flattened array"""
+    if axis is not None and fast_paths.is_wide(x, axis):
+        return fast_paths.accumulate_by_slices(np.multiply, x, axis)
     return x.cumprod(axis, _total_dtype(x))
 
 
@@ -324,7 +318,7 @@ def finite_peak(xp: Any, x: Any, *, axis: Any) -> Any:
     """What to subtract before `exp`: the largest element, or 0 if there is no finite largest"""
     if not x.size:
         return xp.zeros(reduced(x.shape, axis, keepdims=True), x.dtype)
-    peak = _laid_out(xp, x, axis).max(axis, keepdims=True)
+    peak = fast_paths.laid_out_to_reduce(x, axis).max(axis, keepdims=True)
     return xp.where(xp.isfinite(peak), peak, x.dtype.type(0))
 
 

@@ -103,6 +103,8 @@ def axes_of(axis: object, rank: int) -> tuple[int, ...]:
 
 def reduced(shape: Shape, axis: object, keepdims: bool) -> Shape:
     axes = axes_of(axis, len(shape))
+    if isinstance(axis, np.ndarray | range):
+        raise ShapeError(f"`axis` is a whole number or a tuple of them, but got {axis!r}.")
     require_flag("keepdims", keepdims)
     return tuple(1 if i in axes else s for i, s in enumerate(shape) if keepdims or i not in axes)
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from fluidnb.ops import fast_paths
 from fluidnb.ops.indexing import ALL
 from fluidnb.ops.shapes import axis_of, replaced, require_count
 from fluidnb.program import ShapeError, Type, Variable
@@ -17,6 +18,8 @@ def _places(x: Variable, axis: int) -> Type:
 @primitive(_places)
 def argsort(xp: Any, x: Any, axis: int = -1) -> Any:
     """The places of the elements along an axis, from the smallest to the largest"""
+    if fast_paths.is_large(x) and x.dtype.kind == "f":
+        return fast_paths.stable_argsort(x, axis)
     return xp.argsort(x, axis, kind="stable")
 
 
