@@ -8,6 +8,7 @@ from fluidnb.backward.paths import Cut, Stops, find_cut, find_paths
 from fluidnb.backward.sweep import Sweep
 from fluidnb.program import BackwardPass, GradientError, Operator, Program, Variable, atomic
 from fluidnb.program.errors import called
+from fluidnb.program.journal import collector_paused
 from fluidnb.program.program import program_of, require_visible
 from fluidnb.program.source import user_line
 from fluidnb.registry.definition import Epoch
@@ -76,6 +77,7 @@ def find_all(program: Program, items: Any, where: str) -> list[Variable]:
     return [program.find(item, where, GradientError) for item in listed]
 
 
+@collector_paused()
 def generate(loss: Variable, targets: Sequence[Variable], stops: Stops) -> BackwardPass:
     """The pass that gives the targets' gradients: an earlier one if it still serves."""
     program = loss.program

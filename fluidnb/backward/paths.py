@@ -47,12 +47,16 @@ def value_sources(variable: Variable) -> Sequence[Variable]:
     return op.inputs
 
 
+def passes_gradient(op: Operator) -> bool:
+    return op.definition.differentiable or rule_in_force(op.definition) is not None
+
+
 def gradient_sources(variable: Variable) -> Sequence[Variable]:
     if (op := producer(variable)) is None:
         return ()
     if op.blocks and isinstance(definition := op.definition, BlockOpDef):
         return definition.sources(op, variable)
-    return op.inputs if op.definition.differentiable or rule_in_force(op.definition) else ()
+    return op.inputs if passes_gradient(op) else ()
 
 
 class Stops(NamedTuple):

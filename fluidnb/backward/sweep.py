@@ -10,7 +10,7 @@ from typing import Any
 
 from fluidnb import ops
 from fluidnb.backward.bodies import make_body
-from fluidnb.backward.paths import BlockOpDef, Stops, find_paths
+from fluidnb.backward.paths import BlockOpDef, Stops, find_paths, passes_gradient
 from fluidnb.program import Attrs, BackwardPass, Block, Body, GradientError, Operator, Variable
 from fluidnb.program.copying import Copier
 from fluidnb.program.dims import show_shape
@@ -69,6 +69,9 @@ class Sweep:
                 self.log("skip", op, (), "No later op passes a gradient to its outputs.")
             elif path.isdisjoint(op.inputs):
                 self.log("skip", op, (), "None of its inputs needs a gradient.")
+            elif not passes_gradient(op):  # its output's own gradient was asked for
+                self._note_rule(op, "")
+                self.log("skip", op, (), f"`{op.type}` passes no gradient.")
             elif isinstance(op.definition, BlockOpDef):
                 op.definition.differentiate(self, op)
             else:
@@ -210,13 +213,18 @@ class Sweep:
             except GradientError as error:
                 error.blame(op.inputs, op.source)
                 raise
-            if not sealed:
-                mark = digest(traced) if can_change(op.definition) else ""
-                overridden = op.definition.current in overrides_in_force()
-                use = RuleUse(op.definition, inputs, outputs, op.attrs, mark, overridden)
-                self.record.rules.append(use)
+            self._note_rule(op, digest(traced) if can_change(op.definition) else "")
             body = self._bodies[key] = make_body(op, rule, traced, wanted)
         return body
+
+    def _note_rule(self, op: Operator, mark: str) -> None:
+        """Record what this pass rests on, to tell later whether it still holds."""
+        if (overrides := overrides_in_force()) is not _SEALED:
+            inputs, outputs = (tuple(v.type for v in group) for group in (op.inputs, op.outputs))
+            overridden = op.definition.current in overrides
+            self.record.rules.append(
+                RuleUse(op.definition, inputs, outputs, op.attrs, mark, overridden)
+            )
 
     def _derived_rule(
         self, op: Operator, wanted: Sequence[bool], arrived: Sequence[bool]

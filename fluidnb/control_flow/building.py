@@ -144,11 +144,13 @@ def _next_states(block: Block, returned: Any, initial: Any) -> list[Variable]:
         if new.shape != state.shape:
             new = following[place] = assume_large(new)
         if new.type != state.type:
+            is_whole = new.is_float and not state.is_float
             part = f" (part {place} of it)" if len(following) > 1 else ""
             raise ShapeError(
                 f"The next state{part} must match the initial one, {state.type}, but "
                 f"`{called(new)}` is {new.type}.",
-                "Give the initial state the shape and dtype that the step returns.",
+                "Give the initial state the shape and dtype that the step returns"
+                + (": `0.0` or fl.zeros is a float, `0` is not." if is_whole else "."),
                 offenders=[new],
             )
     return following

@@ -15,6 +15,7 @@ from fluidnb.program.copying import substitute
 from fluidnb.program.dims import names_in
 from fluidnb.program.variable import Variables
 from fluidnb.registry import OpDef
+from fluidnb.registry.kernels import is_repeatable
 from fluidnb.registry.table import register
 
 
@@ -145,7 +146,7 @@ def _worth_keeping(step: Block) -> set[Variable]:
     """The values that change from step to step, and that stack because their shapes do not."""
     varying = set(step.inputs)
     for op in step.ops:
-        if not varying.isdisjoint(op.inputs):
+        if not varying.isdisjoint(op.inputs) or not is_repeatable(op):
             varying.update(op.outputs)
     ragged = local_sizes(step)
     return {v for v in varying if not ragged or ragged.isdisjoint(names_in(v.shape))}

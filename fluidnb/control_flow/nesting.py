@@ -5,11 +5,12 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 from fluidnb.backward.sweep import Sweep
-from fluidnb.program import Block, Error, Operator, Program, ShapeError, Variable
+from fluidnb.program import Block, Error, GradientError, Operator, Program, ShapeError, Variable
 from fluidnb.program.copying import Copier, substitute
 from fluidnb.program.dims import names_in
 from fluidnb.program.liveness import live_ops
 from fluidnb.program.program import require_visible
+from fluidnb.registry.kernels import is_repeatable
 from fluidnb.registry.operands import as_variable
 
 
@@ -108,8 +109,17 @@ def recompute(sweep: Sweep, block: Block, kept: Collection[Variable] = ()) -> li
     own, forward = block.ops, block.forward.ops
     needed = live_ops([*forward, *own], [v for op in own for v in op.outputs], kept)
     copier = Copier(block.program, {}, "@AGAIN")
+    needed = [op for op in needed if op.block is block.forward]
+    for op in needed:
+        if not is_repeatable(op):
+            raise GradientError(
+                f"The gradient of this branch or step must compute `{op.type}` again, but a "
+                "custom kernel there gives other results each time.",
+                "Feed its random numbers as data, or use fl.dropout, whose masks can be replayed.",
+                source=op.source,
+            )
     block.ops = []
-    copier.copy(op for op in needed if op.block is block.forward)
+    copier.copy(needed)
     copies, block.ops = block.ops, block.ops + own
     for old, new in copier.ops.items():
         new.origin, new.role, new.backward = old, "backward", sweep.record

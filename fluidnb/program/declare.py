@@ -36,6 +36,8 @@ def data(name: str, shape: Any, dtype: Any = "float32") -> Variable:
             f"{show_shape(type.shape)}.",
             "Give the derived size a name of its own.",
         )
+    # Its own copies of the names, since they come to know their program.
+    type = Type(tuple(s if isinstance(s, int) else Dim(str(s)) for s in type.shape), type.dtype)
     with program.building(scope=()):
         return _declare(program, program.scoped(name), type, "data")
 

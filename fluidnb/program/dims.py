@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
 from math import prod
 from numbers import Integral
 from typing import Any, TypeAlias
@@ -26,9 +27,16 @@ def _arithmetic(
         if exact and isinstance(other, Dim | Integral):
             other = as_size(other)
             return exact(other, self) if swap else exact(self, other)
-        return hooks.op(op)(*((other, self) if swap else (self, other)))
+        return _scalar_op(op, (other, self) if swap else (self, other))
 
     return method
+
+
+def _scalar_op(name: str, operands: tuple[Any, ...], **options: Any) -> Any:
+    """Outside any `with`, `np.sqrt(x.shape[0])` joins the program that declared the size."""
+    homes = [size.home() for size in names_in(operands) if size.home]
+    with (homes and not hooks.open_programs.get() and homes[0]) or nullcontext():
+        return hooks.op(name)(*operands, **options)
 
 
 def _add(a: Size, b: Size) -> Size:
@@ -87,6 +95,7 @@ class Dim(str):
 
     terms: Terms
     call: tuple[str, Size, Size] | None
+    home: Callable[[], Any] | None = None  # a weak reference to the program that declared a name
 
     def __new__(
         cls, text: str, terms: Terms | None = None, call: tuple[str, Size, Size] | None = None
@@ -139,10 +148,10 @@ class Dim(str):
         exact = _EXACT.get(ufunc.__name__)  # `np.int64(2) * batch` arrives here
         if exact and all(isinstance(operand, Dim | Integral) for operand in inputs):
             return exact(*map(as_size, inputs))
-        return hooks.op(ufunc.__name__)(*inputs, **options)
+        return _scalar_op(ufunc.__name__, inputs, **options)
 
-    def __deepcopy__(self, memo: object) -> Dim:
-        return self
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Dim, (str(self), None if self.is_name or self.call else self.terms, self.call)
 
 
 Size: TypeAlias = int | Dim
@@ -155,7 +164,7 @@ def terms_of(size: Size) -> Terms:
 
 
 def from_terms(terms: Mapping[tuple[Dim, ...], int]) -> Size:
-    order = sorted(terms, key=lambda factors: (-len(factors), [str(f) for f in factors]))
+    order = sorted(terms, key=lambda f: (terms[f] < 0, -len(f), [*map(str, f)]))
     kept = {factors: terms[factors] for factors in order if terms[factors]}
     if not any(kept):
         return kept.get((), 0)

@@ -73,5 +73,7 @@ def called(variable: Variable) -> str:
 def suggest(name: object, known: Iterable[str], otherwise: str = "") -> str:
     """A remedy that offers the known name nearest to a misspelt one."""
     by_lower_case = {candidate.lower(): candidate for candidate in known}
-    near = difflib.get_close_matches(str(name).lower(), by_lower_case, n=1)
+    typed = str(name).lower()
+    near = difflib.get_close_matches(typed, by_lower_case, n=5)
+    near.sort(key=lambda candidate: sorted(candidate) != sorted(typed))  # swapped letters first
     return f"Did you mean `{by_lower_case[near[0]]}`?" if near else otherwise

@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
@@ -12,6 +13,8 @@ from fluidnb.program.errors import Error
 ops: ModuleType
 append_backward: Callable[..., Any]
 views: Callable[[], ModuleType]  # a function, because drawing libraries load on first use
+
+open_programs: ContextVar[tuple[Any, ...]] = ContextVar("open programs", default=())
 
 
 def op(name: str) -> Any:

@@ -1,8 +1,10 @@
 """All-or-nothing changes: a call that fails leaves every program as it was."""
 
 import functools
+import gc
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, ParamSpec, TypeVar
 
 P = ParamSpec("P")
@@ -41,3 +43,15 @@ def atomic(function: Callable[P, R]) -> Callable[P, R]:
             _journal.undo = outer
 
     return wrapper
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """For making a large graph, all of it live: collecting on the way takes half of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -11,7 +12,7 @@ from typing import Any, NoReturn, Self
 
 from fluidnb.program import hooks, journal
 from fluidnb.program.block import Block, Role
-from fluidnb.program.dims import Dim
+from fluidnb.program.dims import Dim, names_in
 from fluidnb.program.errors import Error, called, suggest
 from fluidnb.program.listing import show_program
 from fluidnb.program.passes import BackwardPass
@@ -21,7 +22,7 @@ from fluidnb.program.variable import Variable, Variables
 # Generated Python nests a `for` or an `if` for each block, and Python allows 20 nested loops.
 MAX_BLOCK_DEPTH = 16
 
-_open: ContextVar[tuple[Program, ...]] = ContextVar("open programs", default=())
+_open: ContextVar[tuple[Program, ...]] = hooks.open_programs
 
 
 class Program:
@@ -169,6 +170,9 @@ class Program:
         wanted = variable.name
         while variable.name in self.variables:
             variable.name = f"{wanted}#{self.count(wanted + '#') + 2}"
+        if variable.kind == "data":
+            for size in names_in(variable.shape):
+                size.home = size.home or weakref.ref(self)
         self.variables[variable.name] = variable
         self.changed(self.variables.pop, variable.name)
 
@@ -260,8 +264,9 @@ def program_of(operands: Iterable[object], needed_by: str) -> Program:
 def _require_kept(variable: Variable) -> None:
     if variable.block.program.variables.get(variable.name) is not variable:
         raise Error(
-            f"`{called(variable)}` was made in a call that failed, so it is not in the program.",
-            "Run the line that makes it again.",
+            f"`{called(variable)}` is not in its program: the call that made it failed, or its "
+            "`.name` was assigned.",
+            "Run the line that makes it again. To rename a result, use `.named(name)`.",
         )
 
 

@@ -35,7 +35,7 @@ def as_dtype(dtype: Any) -> DType:
             f"{dtype!r} is not a dtype that a variable can have.",
             'Use a real, integer or boolean dtype, such as "float32", "int64" or "bool".',
         )
-    return result.newbyteorder("=")
+    return np.dtype(result.name)  # the native singleton; an equal copy loses NumPy's fast paths
 
 
 def as_array(value: Any, what: str, error: type[Error] = ShapeError) -> Array:

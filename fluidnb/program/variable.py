@@ -7,6 +7,8 @@ from math import prod
 from numbers import Number
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeAlias
 
+import numpy as np
+
 from fluidnb.program import hooks
 from fluidnb.program.dims import Dim, Shape, Size, show_shape
 from fluidnb.program.errors import Error, ShapeError, called
@@ -93,7 +95,8 @@ class Variable:
     def value(self) -> Array:
         """A parameter's current value. Updates replace the array and never write into it."""
         if self.kind == "constant":
-            return self.stored.astype(self.dtype)  # type: ignore[no-any-return]
+            with np.errstate(over="ignore"):  # a mask of -1e9 is -inf in float16
+                return np.array(self.stored, self.dtype)
         self._require_stored()
         self.stored = array = to_host(self.stored)
         return array

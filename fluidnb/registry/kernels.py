@@ -5,12 +5,12 @@ from __future__ import annotations
 import dis
 import inspect
 from collections.abc import Callable, Hashable, Sequence
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from fluidnb.program import Attrs, Block, Error, Program, Scratch, Type, Variable, hooks
+from fluidnb.program import Attrs, Block, Error, Operator, Program, Scratch, Type, Variable, hooks
 from fluidnb.program.dims import names_in
 from fluidnb.registry.operands import adopted_float, as_variable
 from fluidnb.registry.probing import probe
@@ -29,6 +29,7 @@ class Inspection(NamedTuple):
     multiple: bool
     body: Block | None  # the same computation as ops; None if the kernel must run as it is
     error: Callable[[], Error] | None = None  # why the types could not be found
+    repeatable: bool = True  # false if it gave two results for the same inputs
 
 
 class _Symbols:
@@ -78,6 +79,15 @@ def inspect_kernel(
     return found
 
 
+def is_repeatable(op: Operator) -> bool:
+    """Whether computing an op again gives the same values. A user's kernel may draw its own."""
+    if op.blocks:
+        return all(is_repeatable(inner) for block in op.blocks for inner in block.ops)
+    if op.definition.builtin or op.body is not None:
+        return True
+    return inspect_kernel(op.definition.current, op.inputs, op.attrs, op.block.program).repeatable
+
+
 def _trace(definition: OpDef, types: list[Type], attrs: Attrs, host: Program) -> Inspection:
     assert definition.kernel is not None
     with scratch_for(types, host) as scratch:
@@ -101,6 +111,8 @@ def _inspect_users_kernel(
     except Exception:
         traced = None
     seen = probe(definition, inputs, attrs, dtype)
+    if not seen.deterministic:
+        return Inspection(seen.types, seen.multiple, None, seen.error, repeatable=False)
     if traced is None or traced.body is None or not _is_closed(traced.body):
         return Inspection(seen.types, seen.multiple, None, seen.error)
     declared = [Type(t.shape, dtype if t.dtype.kind == "f" else t.dtype) for t in traced.types]
@@ -109,7 +121,7 @@ def _inspect_users_kernel(
         return Inspection(declared, traced.multiple, None, seen.error if seen.broken else None)
     if not seen.fits(declared):
         return Inspection(seen.types, seen.multiple, None)
-    is_pure = seen.deterministic and not _may_differ(definition.kernel, set())
+    is_pure = not _may_differ(definition.kernel, set())
     return Inspection(declared, traced.multiple, traced.body if is_pure else None)
 
 
@@ -121,7 +133,7 @@ def _is_closed(body: Block) -> bool:
 
 
 def _may_differ(function: Any, seen: set[object]) -> bool:
-    """Whether a trace would freeze a global, a closure's variable, or a branch on a size."""
+    """Whether a trace would freeze outer data, random numbers, or a branch on a size."""
     if not inspect.isfunction(function):
         return not isinstance(function, ModuleType | np.ufunc)
     if function in seen:
@@ -132,8 +144,18 @@ def _may_differ(function: Any, seen: set[object]) -> bool:
         codes += filter(inspect.iscode, code.co_consts)
     names = {name for code in codes for name in code.co_names}
     branches = any("_IF_" in step.opname for code in codes for step in dis.get_instructions(code))
-    if branches and not names.isdisjoint(_SYMBOLIC):
+    if "random" in names or (branches and not names.isdisjoint(_SYMBOLIC)):
         return True
     outer = [function.__globals__[name] for name in names & function.__globals__.keys()]
-    outer += [cell.cell_contents for cell in function.__closure__ or ()]
-    return any(_may_differ(value, seen) for value in outer)
+    return any(_may_differ(value, seen) for value in (*outer, *closure_of(function)))
+
+
+def closure_of(function: FunctionType) -> list[object]:
+    """The values that a function closes over; None for a name that is not bound yet."""
+    values: list[object] = []
+    for cell in function.__closure__ or ():
+        try:
+            values.append(cell.cell_contents)
+        except ValueError:
+            values.append(None)
+    return values

@@ -211,7 +211,8 @@ def require_fresh(backward: BackwardPass) -> None:
                     rule = describe_rule(use.definition, use.definition.current.rule)
                     raise GradientError(
                         f"{rule} has changed since this gradient was generated.",
-                        f"Run this again, and fetch what it returns: {record.source}",
+                        "Run this line again, and any `minimize` after it, and fetch what they "
+                        f"return:\n    {record.source}",
                     )
 
 

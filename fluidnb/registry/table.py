@@ -7,6 +7,7 @@ from typing import Any, overload
 from fluidnb.program import Error, GradientError
 from fluidnb.program.errors import suggest
 from fluidnb.registry.definition import Epoch, Function, OpDef
+from fluidnb.registry.kernels import closure_of
 
 builtin_ops: dict[str, OpDef] = {}
 user_ops: dict[str, OpDef] = {}
@@ -29,8 +30,7 @@ def _are_siblings(old: Any, new: Any) -> bool:
     """Whether a factory made both kernels, from different arguments: neither replaces the other."""
     if not (inspect.isfunction(old) and inspect.isfunction(new)) or old.__code__ != new.__code__:
         return False
-    cells = zip(old.__closure__ or (), new.__closure__ or (), strict=True)
-    return any(a.cell_contents is not b.cell_contents for a, b in cells)
+    return any(a is not b for a, b in zip(closure_of(old), closure_of(new), strict=True))
 
 
 @overload

@@ -24,6 +24,7 @@ from fluidnb.program import (
     Variable,
 )
 from fluidnb.program.dims import as_size, smaller
+from fluidnb.program.journal import collector_paused
 from fluidnb.program.passes import Contribution, Decision, DecisionKind, RuleUse
 from fluidnb.program.types import to_host
 from fluidnb.registry import OpDef
@@ -34,6 +35,7 @@ from fluidnb.storage.validation import DECLARED, dtype_named, require, validate
 T = TypeVar("T")
 
 
+@collector_paused()
 def encode(program: Program) -> tuple[bytes, list[memoryview]]:
     """The message, and the bytes of the arrays, which stay outside it: it holds at most 2 GB."""
     if program.current_block is not program.blocks[0]:
@@ -45,6 +47,7 @@ def encode(program: Program) -> tuple[bytes, list[memoryview]]:
         raise FileError(f"The program cannot be saved: {cause}.") from cause
 
 
+@collector_paused()
 def decode(message: bytes, arrays: memoryview) -> Program:
     try:
         program = _Reader(pb.Program.FromString(message), arrays).program

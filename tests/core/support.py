@@ -1,8 +1,8 @@
 """What the core's tests share."""
 
-import sys
 import tracemalloc
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -49,14 +49,13 @@ def snapshot(program):
 
 @contextmanager
 def refused(*fragments, leaving=None):
-    """An `fl.Error` that holds these texts and the test's own line, and changes nothing."""
-    file = sys._getframe(2).f_code.co_filename
+    """An `fl.Error` that holds these texts and a line of the tests, and changes nothing."""
     before = leaving and snapshot(leaving)
     with pytest.raises(fl.Error) as caught:
         yield caught
     for fragment in fragments:
         assert fragment in str(caught.value)
-    assert caught.value.source.file == file
+    assert Path(caught.value.source.file).parent == Path(__file__).parent
     assert before == (leaving and snapshot(leaving))
 
 

@@ -1,0 +1,93 @@
+"""A stand-in for CuPy that computes with NumPy but, like CuPy, refuses to mix with its arrays.
+
+It shows that kernels keep to `xp` and that data moves only where it should. It shows nothing
+about a real GPU.
+"""
+
+from contextlib import nullcontext
+from types import ModuleType, SimpleNamespace
+
+import numpy as np
+
+
+def _unwrap(value):
+    if isinstance(value, np.ndarray):
+        raise TypeError("a NumPy array reached a device function")
+    if isinstance(value, tuple | list):
+        return type(value)(map(_unwrap, value))
+    return value._array if isinstance(value, DeviceArray) else value
+
+
+def _wrap(value):
+    if isinstance(value, tuple):
+        return tuple(map(_wrap, value))
+    return DeviceArray(value) if isinstance(value, np.ndarray | np.generic) else value
+
+
+class _Function:
+    def __init__(self, function):
+        self._function = function
+
+    def __call__(self, *args, **kwargs):
+        options = {name: _unwrap(value) for name, value in kwargs.items()}
+        return _wrap(self._function(*_unwrap(args), **options))
+
+    def __getattr__(self, name):
+        return _Function(getattr(self._function, name))
+
+
+class DeviceArray:
+    __array_ufunc__ = None
+    device = SimpleNamespace(id=0)
+
+    def __init__(self, array):
+        self._array = np.asarray(array)
+
+    def get(self):
+        return self._array.copy()
+
+    def __array__(self, *args, **kwargs):
+        raise TypeError("implicit conversion to a NumPy array is not allowed")
+
+    def __getattr__(self, name):
+        if name.startswith("_"):
+            raise AttributeError(name)
+        value = getattr(self._array, name)
+        return _Function(value) if callable(value) else _wrap(value)
+
+
+def _operator(name):
+    return lambda self, *args: _Function(getattr(self._array, name))(*args)
+
+
+_BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul")
+_BINARY += ("and", "or", "xor", "rshift", "lshift")
+_OTHERS = ("neg", "abs", "invert", "lt", "le", "gt", "ge", "eq", "ne")
+_OTHERS += ("getitem", "setitem", "bool", "int", "float", "len")
+for _name in (*_OTHERS, *(side + name for name in _BINARY for side in ("", "r", "i"))):
+    setattr(DeviceArray, f"__{_name}__", _operator(f"__{_name}__"))
+
+
+class FakeCupy(ModuleType):
+    ndarray = DeviceArray
+
+    def __init__(self, device_count=lambda: 1):
+        super().__init__("cupy")
+        self.uploads = 0
+        runtime = SimpleNamespace(getDeviceCount=device_count)
+        self.cuda = SimpleNamespace(Device=lambda number: nullcontext(), runtime=runtime)
+
+    def asarray(self, value, *args, **kwargs):
+        if isinstance(value, np.ndarray):
+            self.uploads += 1
+            value = DeviceArray(value.copy())
+        return _Function(np.asarray)(value, *args, **kwargs)
+
+    def array(self, value, *args, **kwargs):
+        return _Function(np.array)(self.asarray(value), *args, **kwargs)
+
+    def __getattr__(self, name):
+        if name.startswith("_"):
+            raise AttributeError(name)
+        value = getattr(np, name)
+        return _Function(value) if callable(value) and not isinstance(value, type) else value

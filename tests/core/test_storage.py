@@ -1,0 +1,386 @@
+"""`save` and `load`: whole programs come back, and nothing else does."""
+
+import hashlib
+import os
+import random
+import stat
+
+import numpy as np
+import pytest
+from google.protobuf.descriptor import FieldDescriptor
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import fluidnb as fl
+from fluidnb.registry import user_ops
+from fluidnb.storage import files, load, program_pb2, save
+from tests.core import version_1
+from tests.core.random_programs import random_program
+from tests.core.support import assert_gradients, normal, refused, run, snapshot
+from tests.core.test_custom_ops import define_cube
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.fluidnb"
+
+
+def reloaded(program, path):
+    save(program, path)
+    return load(path)
+
+
+def links(program):
+    """What the listing leaves out, with names in place of objects."""
+
+    def name(item):
+        if isinstance(item, fl.Operator):
+            item = item.outputs[0]
+        return None if item is None else item.name
+
+    def names(items):
+        return [*map(name, items)]
+
+    ops = [
+        (
+            (op.role, op.scope, op.source.place, op.source.line, names([op.forward, op.origin])),
+            (op.backward and program.passes.index(op.backward), op.body and op.body.reads),
+        )
+        for op in program.blocks[0].walk()
+    ]
+    passes = [
+        (
+            (name(p.loss), set(names(p.reach)), set(names(p.path)), p.superseded),
+            {name(v): name(g) for v, g in p.gradients.items()},
+            {name(v): [*map(names, shares)] for v, shares in p.contributions.items()},
+            [(d.kind, name(d.op), names(d.added), d.reason) for d in p.log],
+            p.rules,
+        )
+        for p in program.passes
+    ]
+    variables = {n: (v.weak, name(v.origin), v.block.idx) for n, v in program.variables.items()}
+    return ops, passes, variables, [block.forward and block.forward.idx for block in program.blocks]
+
+
+def test_a_loaded_program_is_whole(path):
+    program = version_1.build()
+    loaded = reloaded(program, path)
+    assert snapshot(loaded) == snapshot(program)
+    assert links(loaded) == links(program)
+    first = path.read_bytes()
+    save(loaded, path)
+    assert path.read_bytes() == first
+
+
+def test_continuing_gives_the_same_losses_as_an_unbroken_run(path):
+    program = version_1.build()
+    loaded = reloaded(program, path)
+    before = snapshot(loaded)
+    assert fl.optimizer.Adam(0.05).minimize(loaded.var("loss")) is loaded.var("update")
+    with loaded, fl.name_scope("cell"):
+        assert fl.parameter("b", (3,), "float64") is loaded.var("cell/b")
+    assert snapshot(loaded) == before
+    assert version_1.train(loaded, 5) == version_1.train(program, 5)
+
+
+def test_the_version_1_file_gives_its_recorded_results():
+    program = load(version_1.PATH)
+    evaluated = run(program.var("loss"), version_1.FEED)
+    np.testing.assert_allclose([evaluated, *version_1.train(program, 3)], version_1.RECORDED, 1e-12)
+    assert fl.append_backward(program.var("loss"))[0][1] is program.var("cell/w@GRAD")
+
+
+@settings(max_examples=15)
+@given(st.integers(0, 2**32))
+def test_random_programs_can_be_differentiated_further_after_loading(path, seed):
+    case = random_program(seed)
+    gradient = fl.gradients(case.loss, ["w"])[0]
+    loaded = reloaded(case.program, path)
+    np.testing.assert_array_equal(
+        run(loaded.var(gradient.name), case.feed), run(gradient, case.feed)
+    )
+    assert_gradients(loaded.var(gradient.name).sum(), case.feed)
+    assert links(reloaded(loaded, path)) == links(loaded)
+
+
+def test_bodies_are_stored_once(program, path):
+    h = w = fl.parameter("w", (2,))
+    for _ in range(5):
+        h = fl.tanh(h)
+    fl.gradients(h.sum(), [w])
+    bodies = [op.body for op in reloaded(program, path).blocks[0].ops if op.type == "tanh_grad"]
+    assert len(bodies) == 5 and len(set(bodies)) == 1
+
+
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "int16", "uint64", "float16", "float64"])
+@pytest.mark.parametrize("shape", [(), (0, 2), (2, 3)])
+def test_arrays_come_back_exactly(program, path, dtype, shape):
+    array = np.abs(normal(*shape[::-1]) * 9).astype(dtype).T
+    fl.state("状態 <b>", array, dtype=dtype)
+    fl.identity(fl.constant(array, dtype)).named("c")
+    loaded = reloaded(program, path)
+    for name in ("状態 <b>", "c"):
+        np.testing.assert_array_equal(run(loaded.var(name)), array, strict=True)
+    assert loaded.var("状態 <b>").value.dtype is np.dtype(dtype)  # NumPy's fast paths need it
+
+
+def test_attributes_come_back_exactly(program, path):
+    @fl.op(shape=lambda x, **attrs: x.shape)
+    def anything(xp, x, **attrs):
+        return x
+
+    x = fl.data("x", ("n",))
+    attrs = {"real": 0.1, "edge": (-0.0, np.inf, 2**64 - 1, -(2**63), True, 1, None, "", ())}
+    attrs |= {"key": (..., slice(1, x.shape[0] // 2, -1)), "types": (np.dtype("i1"), np.float16)}
+    attrs |= {"nested": {"a": {"b": np.array([1j])}}}
+    y = anything(x, **attrs)
+    assert repr(reloaded(program, path).var(y.name).op.attrs) == repr(attrs)
+    anything(x, function=print)
+    with refused("`function` of `anything`", "builtin_function"):
+        save(program, path)
+
+
+def test_a_file_holds_no_path_and_no_source_text(program, path):
+    fl.append_backward(define_cube()(fl.parameter("w", ())))  # a private remark
+    loaded, content = reloaded(program, path), path.read_bytes()
+    assert os.path.dirname(__file__).encode() not in content and b"private remark" not in content
+    assert b"/" not in b"".join(op.source.file.encode() for op in loaded.blocks[0].ops)
+    assert str(loaded.blocks[0].ops[0].source).startswith("test_storage.py, line ")
+
+
+def test_custom_ops_are_found_by_name_and_not_run(program, path):
+    calls = []
+
+    def kernel(xp, x):
+        calls.append(x)
+        return x + 1
+
+    w = fl.parameter("w", value=2.0)
+    y = fl.op(kernel, name="tanh")(define_cube()(w))
+    save(program, path)
+    user_ops.clear()
+    with refused("`cube`, `tanh`", "@fl.op"):
+        load(path)
+    define_cube()
+    fl.op(lambda xp, a, b: a, name="tanh")
+    with refused("`tanh`", "1 input(s)", "tanh(a, b)"):
+        load(path)
+    fl.op(kernel, name="tanh")
+    calls.clear()
+    loaded = load(path)
+    assert not calls
+    assert run(loaded.var(y.name)) == 9
+
+
+def test_a_gradient_saved_under_another_rule_is_stale(program, path):
+    loss = define_cube(factor=2)(fl.parameter("w", value=2.0))
+    fl.append_backward(loss)
+    assert run(reloaded(program, path).var("w@GRAD")) == 8
+    define_cube(factor=3)
+    loaded = load(path)
+    with refused("`cube`", "has changed"):
+        run(loaded.var("w@GRAD"))
+    loaded.append_backward(loss.name)
+    assert run(reloaded(loaded, path).var("w@GRAD")) == 12
+
+
+def test_an_overridden_gradient_with_a_loop_in_its_rule(program, path):
+    def rule(dy, y, x):
+        return fl.while_loop(lambda s: s < 50, lambda s: s * x, dy)
+
+    w = fl.parameter("w", value=2.0)
+    with fl.override_gradient("exp", rule):
+        (first,) = fl.gradients(fl.exp(w), [w])
+    (second,) = fl.gradients(first, [w])
+    loaded = reloaded(program, path)
+    assert run([loaded.var(first.name), loaded.var(second.name)]) == [64, 192]
+
+
+def test_what_cannot_be_saved(program, path):
+    x = fl.data("x", ())
+    with refused("inside a step"):
+        fl.cond(True, lambda: save(program, path), lambda: x)
+    with refused("Program first"):
+        save(path, program)
+    with refused("string or a Path"):
+        save(program, 1)
+    for target in (path.parent, path / "no" / "folder"):
+        with refused("Cannot save"):
+            save(program, target)
+    fl.op(lambda xp, x: x)(x)
+    with refused("one-off", "fl.op(lambda xp, x: x)(x)"):
+        save(program, path)
+    assert not os.listdir(path.parent)
+
+
+@pytest.mark.parametrize("step", ["fsync", "replace"])
+@pytest.mark.parametrize("failure", [OSError(28, "No space left on device"), KeyboardInterrupt()])
+def test_a_failed_save_leaves_the_earlier_file(program, path, monkeypatch, step, failure):
+    def fail(*arguments):
+        raise failure
+
+    w = fl.parameter("w", value=1.0)
+    save(program, path)
+    w.value = 2
+    with monkeypatch.context() as patch, pytest.raises((fl.FileError, KeyboardInterrupt)):
+        patch.setattr(os, step, fail)
+        save(program, path)
+    assert load(path).var("w").value == 1
+    assert os.listdir(path.parent) == [path.name]
+
+
+def test_saving_keeps_permissions_and_links(program, path):
+    ordinary, link = path.with_name("ordinary"), path.with_name("link")
+    ordinary.touch()
+    save(program, path)
+    assert path.stat().st_mode == ordinary.stat().st_mode
+    path.chmod(0o600)
+    link.symlink_to(path)
+    fl.parameter("w", ())
+    save(program, str(link))
+    assert link.is_symlink() and stat.S_IMODE(path.stat().st_mode) == 0o600
+    assert len(load(path).parameters) == 1
+
+
+def test_any_damage_is_an_error(program, path):
+    fl.tanh(fl.parameter("w", (2,)))
+    save(program, path)
+    good = path.read_bytes()
+    flipped = [good[:i] + bytes([good[i] ^ 1 << i % 8]) + good[i + 1 :] for i in range(len(good))]
+    for content in [*flipped, *(good[:end] for end in range(len(good))), good + b"\0", good * 2]:
+        path.write_bytes(content)
+        with refused(path.name, "damaged" if content[:8] == files.MAGIC else "not a fluidnb"):
+            load(path)
+    for missing in (path.with_name("absent"), path.parent):
+        with refused("Cannot read"):
+            load(missing)
+
+
+def opened(path):
+    content = path.read_bytes()
+    end = files.HEADER.size + files.HEADER.unpack_from(content)[2]
+    return program_pb2.Program.FromString(content[files.HEADER.size : end]), content[end:-32]
+
+
+def seal(path, message, arrays, version=1):
+    """Write a file whose checksum is right, whatever it holds."""
+    message = message if isinstance(message, bytes) else message.SerializeToString()
+    content = files.HEADER.pack(files.MAGIC, version, len(message)) + message + arrays
+    path.write_bytes(content + hashlib.sha256(content).digest())
+
+
+def test_a_newer_version_is_refused(path):
+    seal(path, b"whatever it may hold", b"", version=2)
+    with refused("version 2", "Upgrade"):
+        load(path)
+
+
+def find(message, name):
+    return next(op for op in message.graph.block.ops if op.type.name == name)
+
+
+def attr(op, name):
+    return next(a.value for a in op.attrs if a.name == name)
+
+
+def nest_deeply(message):
+    block, loop = message.graph.block, find(message, "cond").type
+    for _ in range(17):
+        block = block.ops.add(type=loop).blocks.add()
+
+
+def shift(numbers, place, by):
+    numbers[place] += by
+
+
+def enlarge(message):
+    size = message.sizes[message.types[message.arrays[0]].shape[0]]
+    size.number = 10**15
+
+
+EDITS = {
+    "before defining it": lambda m: shift(find(m, "mean").inputs, 0, 10**6),
+    "only inside its own block": lambda m: find(m, "cond").inputs.append(
+        find(m, "recurrent").blocks[0].outputs[0]
+    ),
+    "names one variable": lambda m: setattr(m.graph.declared[1], "name", "x"),
+    "lacks: `mystery`": lambda m: setattr(find(m, "mean").type, "name", "mystery"),
+    "2 input(s)": lambda m: find(m, "mean").inputs.append(0),
+    "surprise": lambda m: find(m, "mean").attrs.add(name="surprise"),
+    "`rate` is of the kind": lambda m: setattr(attr(find(m, "dropout"), "rate"), "text", "1"),
+    "`reverse` is of the kind": lambda m: setattr(
+        attr(find(m, "recurrent"), "reverse"), "text", "x"
+    ),
+    "a state keeps its type": lambda m: setattr(attr(find(m, "recurrent"), "states"), "integer", 2),
+    "not float64[batch, 3]": lambda m: setattr(attr(find(m, "mean"), "axis"), "integer", 1),
+    "two branches": lambda m: find(m, "cond").attrs.add(name="length"),
+    "lists what it captures": lambda m: find(m, "cond").inputs.pop(),
+    "only grad ops have a body": lambda m: setattr(find(m, "mean"), "body", 0),
+    "nest 16 deep": nest_deeply,
+    "the arrays fit in the file": enlarge,
+    "'object' is not a numeric dtype": lambda m: setattr(m.types[0], "dtype", "object"),
+}
+
+
+@pytest.mark.parametrize("problem", EDITS)
+def test_an_invalid_graph_is_refused(path, problem):
+    message, arrays = opened(version_1.PATH)
+    EDITS[problem](message)
+    seal(path, message, arrays)
+    with refused(problem):
+        load(path)
+
+
+def fields(message):
+    """Every field that is set, with the message that holds it."""
+    for field, value in message.ListFields():
+        if field.name not in ("counters", "log", "source", "reach", "path"):
+            yield message, field
+            if field.message_type is not None:
+                for item in [value] if hasattr(value, "ListFields") else value:
+                    yield from fields(item)
+
+
+def mutate(chance, message):
+    holder, field = chance.choice(list(fields(message)))
+    value = getattr(holder, field.name)
+    numbers = [0, 1, 2, chance.randrange(200), 2**31]
+    if hasattr(value, "append"):
+        place = chance.randrange(len(value))
+        if field.type == FieldDescriptor.TYPE_UINT32 and chance.random() < 0.6:
+            value[place] = chance.choice([*numbers, value[place] + 1, abs(value[place] - 1)])
+        elif chance.random() < 0.5:
+            value.append(value[place])
+        else:
+            del value[place]
+    elif isinstance(holder, program_pb2.Value):
+        name, new = chance.choice([("text", "a"), ("real", 0.5), ("integer", -1), ("size", 0)])
+        setattr(holder, name, new)
+    elif isinstance(value, str):
+        texts = ["", "?0", "int64", "tanh", "update", "cond", "recurrent", "axis", "x y"]
+        setattr(holder, field.name, chance.choice(texts))
+    elif isinstance(value, int) and not isinstance(value, bool) and field.enum_type is None:
+        setattr(holder, field.name, chance.choice([*numbers, value + 1, abs(value - 1)]))
+    else:
+        holder.ClearField(field.name)
+
+
+@settings(max_examples=150)
+@given(st.integers(0, 2**32))
+def test_a_mutated_file_gives_a_usable_program_or_an_error(path, seed):
+    chance = random.Random(seed)
+    message, arrays = opened(version_1.PATH)
+    if chance.random() < 0.8:
+        mutate(chance, message)
+    else:
+        message = bytearray(message.SerializeToString())
+        message[chance.randrange(len(message))] = chance.randrange(256)
+        message = bytes(message)
+    seal(path, message, arrays)
+    try:
+        program = load(path)
+        assert str(reloaded(program, path)) == str(program)
+        version_1.train(program, 1)
+        fl.gradients(program.var("cell/b@GRAD").sum(), ["cell/w"])
+    except fl.Error:
+        pass
