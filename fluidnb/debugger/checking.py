@@ -49,7 +49,7 @@ class GradientCheck(Report):
         return [self.run.study.original(v) for v in self.whole.variables]
 
     def compare(self, variable: Variable | str, every_element: bool = False) -> Comparison:
-        """The loss's numeric and analytic gradients for a variable, at up to 256 elements or all."""
+        """The loss's numeric and analytic gradients for a variable, at 256 elements or all."""
         own = self.run.study.find(variable)
         if not any(own is v for v in self.whole.variables):
             raise Error(
@@ -134,10 +134,8 @@ def _check(run: Run, every_element: bool) -> GradientCheck:
     # Differences of the whole loss say nothing new once an op is known to be wrong or erratic.
     elif not any(f.severity == "fault" or f.mistake for f in findings):
         findings += _whole_findings(whole, checked, compared)
-    scope = (
-        f"{count(len(checked), 'op')} and the {'gradient' if len(whole.variables) == 1 else 'gradients'} "
-        f"of {names(whole.variables) or 'nothing'} were checked in float64."
-    )
+    scope = f"Checked in float64: {count(len(checked), 'op')}"
+    scope += f", and the loss's gradient for {names(whole.variables)}." if whole.variables else "."
     if whole.held:
         scope += f" Values behind stop_gradient were held fixed: {names(whole.held)}."
     return GradientCheck(findings, scope, run=run, whole=whole, ops=checked, compared=compared)
@@ -152,21 +150,28 @@ def _whole_findings(
         return
     for variable, comparison in compared.items():
         for place in np.flatnonzero(comparison.verdicts == Verdict.WRONG)[:8]:
-            if (slope := whole.at_element(variable, (), place)).verdict == "differs":
+            slope = whole.at_element(variable, (), place)
+            if slope.verdict == "differs":
                 yield _differs(whole, kinked, [variable], slope, (), place)
                 return
     joint = whole.along(whole.variables, 0)
     groups = [whole.variables] * (joint.verdict == "differs")
-    groups += [[v] for v in whole.variables[:8]] * (joint.verdict == "kinked" and len(kinked) != 1)
+    switches = sum(op.type in ("where", "cond") for op in whole.run.study.ops)
+    if joint.verdict == "kinked" and len(kinked) + switches > 1:  # one may hide the others' sum
+        groups += [[v] for v in whole.variables[:8]]
     for group in groups:  # kinks can cancel by chance along one direction, but not along two
         if all(whole.along(group, seed).verdict == "differs" for seed in (1, 2)):
-            yield _differs(whole, kinked, group, whole.along(group, 1))
-            return
-    if joint.verdict != "agrees" and whole.nearby().along(whole.variables, 3).verdict != "agrees":
+            finding = _differs(whole, kinked, group, whole.along(group, 1))
+            # With no kink to blame, backward generation is at fault, and that shows nearby too.
+            unsure = any(one.status == "unresolved" for one in checked)
+            if finding.op or (not unsure and whole.nearby().verdict == "differs"):
+                yield finding
+                return
+    if joint.verdict != "agrees" and whole.nearby().verdict != "agrees":
         yield Finding(
             "unresolved",
             None,
-            "The loss as a whole could not be checked: it is too flat or too erratic for differences.",
+            "The loss as a whole is too flat or too erratic to check by differences.",
             ["Each op's rule was still checked alone."],
         )
 
@@ -213,7 +218,8 @@ def _differs(
             f"for `{variables[0].name}`{show_position([*map(int, np.unravel_index(place, shape))])}"
         )
     details = [
-        f"The loss's slope {where} is {slope.numeric:.6g}, but the analytic one is {slope.analytic:.6g}."
+        f"The loss's slope {where} is {slope.numeric:.6g}, but the analytic one is "
+        f"{slope.analytic:.6g}."
     ]
     originals = [study.original(v) for v in variables]
     if not suspects:

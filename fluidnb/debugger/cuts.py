@@ -42,7 +42,8 @@ def zero_gradients(
 
     def is_flowing(variable: Variable) -> bool:
         if variable not in flows:
-            flows[variable] = any(g.any() for g in records[study.gradients[variable]].values())
+            gradients, ran = records[study.gradients[variable]], records[variable]
+            flows[variable] = any(g.any() for steps, g in gradients.items() if steps in ran)
         return flows[variable]
 
     groups: dict[Operator | None, list[Variable]] = {}
@@ -57,7 +58,10 @@ def zero_gradients(
     for op, variables in groups.items():
         originals = [study.original(v) for v in variables]
         if op is not None and (op.blocks or op.type == "where"):
-            headline = f"{names(variables)}: no gradient on this feed, as `{op.type}` does not run or choose that part."
+            headline = (
+                f"{names(variables)}: no gradient on this feed, as `{op.type}` does not run or "
+                "choose that part."
+            )
             yield Finding("unused_parameter", study.users_op(op), headline, variables=originals)
         # A sum only lets gradients cancel, as they must for a bias before a normalisation.
         elif (

@@ -17,7 +17,7 @@ from fluidnb.program import Array, Operator, Variable
 # A step whose gradient is this much below the peak is lost when float32 adds them up.
 VANISHED_IN_TIME = 1e-7
 EXPLODED_IN_TIME = 1e3  # times the gradient that enters the loop
-CHANGE_IN_DEPTH = 1e4  # either way, not counting the two largest single jumps
+CHANGE_IN_DEPTH = 1e4  # either way, not counting the two largest single drops and rises
 
 _SQUASHING = {"tanh": 1.0, "sigmoid": 0.25, "softsign": 1.0, "erf": 1.13}  # each one's top slope
 _RECTIFYING = ("relu", "relu6", "brelu", "thresholded_relu", "hard_sigmoid")
@@ -75,7 +75,8 @@ def _in_loop(
         f"at step {times[peak]} to {norms[tail[-1]]:.3g} at step {times[tail[-1]]}."
     )
     details = [
-        f"Each step back keeps about {rate:.2g} of it, so step {times[lost]} and those beyond teach the weights nothing.",
+        f"Each step back keeps about {rate:.2g} of it, so step {times[lost]} and those beyond "
+        "teach the weights nothing.",
         "Use a gated cell (LSTM, GRU), orthogonal recurrent weights, or a shorter sequence.",
     ]
     return Finding("vanishing", op, headline, details, (*outer, times[lost]))
@@ -98,9 +99,7 @@ class _Route(NamedTuple):
     @property
     def gradual(self) -> float:
         """The change that is left without the largest jumps, such as a loss's scale."""
-        if self.total < 0:
-            return min(self.total - sum(self.drops), 0)
-        return max(self.total - sum(self.rises), 0)
+        return self.total - sum(self.drops) - sum(self.rises)
 
 
 def through_depth(study: Study, records: Records) -> Iterator[Finding]:
@@ -112,7 +111,7 @@ def through_depth(study: Study, records: Records) -> Iterator[Finding]:
             if v in strongest and 0 < (size := norm(records[study.gradients[v]][()])) < math.inf:
                 route = routes[v] = strongest[v].to(size)
                 if abs(route.gradual) > math.log(CHANGE_IN_DEPTH):
-                    crossed.setdefault(route.total > 0, op)
+                    crossed.setdefault(route.gradual > 0, op)
         if arriving := [routes[v] for v in op.outputs if v in routes]:
             best = max(arriving)
             for v in op.inputs:
@@ -130,7 +129,8 @@ def through_depth(study: Study, records: Records) -> Iterator[Finding]:
             if v in strongest and abs(strongest[v].gradual) > math.log(CHANGE_IN_DEPTH)
         ]
         headline = (
-            f"The gradient {verb} through depth: over {count(route.length, 'op')} its norm goes from 1 "
+            f"The gradient {verb} through depth: over {count(route.length, 'op')} its norm "
+            "goes from 1 "
             f"to {route.size:.3g}, at `{farthest.name}`."
         )
         details = [f"By this `{op.type}` it has changed {CHANGE_IN_DEPTH:,.0f}-fold."]
@@ -206,6 +206,7 @@ def _dead(op: Operator, x: Array, y: Array) -> tuple[str, list[str]] | None:
     headline = f"`{op.type}` is dead in {share}: no input of this feed gets a gradient through."
     details = [
         f"Its inputs are from {x.min():.4g} to {x.max():.4g}.",
-        "Lower the learning rate, start the bias higher, or use fl.leaky_relu. An output layer needs no relu.",
+        "Lower the learning rate, start the bias higher, or use fl.leaky_relu. An output "
+        "layer needs no relu.",
     ]
     return headline, details

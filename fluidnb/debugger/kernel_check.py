@@ -1,5 +1,7 @@
 """What a user's kernel must be for differences to mean anything: repeatable and precise."""
 
+from typing import Any
+
 import numpy as np
 
 from fluidnb.debugger.noise import noise
@@ -24,7 +26,7 @@ def kernel_precision(check: OpCheck, index: int) -> DType:
     x = check.probe.inputs[index]
     direction = np.where(np.isfinite(x), x + (x == 0), 0) * noise(x.shape, 6)
 
-    def slopes(step: float) -> np.ndarray:
+    def slopes(step: float) -> Any:
         after = check.forward(index, x + step * direction)
         return (after - check.forward(index, x - step * direction)) / step
 
@@ -34,7 +36,7 @@ def kernel_precision(check: OpCheck, index: int) -> DType:
 
     def blurred(step: float, by: float) -> bool:
         agrees = np.abs(slopes(step) - coarse) < by * np.abs(coarse)
-        return 2 * np.count_nonzero(agrees & telling) < np.count_nonzero(telling)
+        return bool(2 * np.count_nonzero(agrees & telling) < np.count_nonzero(telling))
 
     if not blurred(1e5 * EPSILON, 0.5):
         return np.dtype("float64")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from fluidnb.debugger.op_check import OpCheck, Outcome
 from fluidnb.debugger.report import Element, show_position
 from fluidnb.debugger.slopes import Judge, Verdict, judge_one_by_one
 from fluidnb.debugger.study import Steps
-from fluidnb.program import Array
+from fluidnb.program import Array, RunError
 
 
 class Mistake(NamedTuple):
@@ -69,8 +70,8 @@ class Evidence:
         values, elements = self.values(self.index), []
         for i in np.argsort(-gaps)[: min(most, int(self.wrong.sum()))]:
             steps, position = self.locate(self.places[i])
-            numbers = map(float, (values[i], self.analytic[i], self.numeric[i]))
-            elements.append(Element(position, *numbers, steps=steps))  # type: ignore[misc]
+            pair = float(self.analytic[i]), float(self.numeric[i])
+            elements.append(Element(position, float(values[i]), *pair, steps))
         return elements
 
     def is_explained_by(self, candidate: Array) -> bool:
@@ -99,7 +100,7 @@ def gather_evidence(
 
     def change(moved: Array) -> tuple[float, float]:
         delta = np.where(upstream == 0, 0, check.forward(index, moved) - y)
-        return delta @ upstream, norm(y[delta != 0]) if delta.any() else check.y_size
+        return float(delta @ upstream), norm(y[delta != 0]) if delta.any() else check.y_size
 
     def at(places: Array) -> Evidence:
         one = judge_one_by_one(change, x, places, analytic[places], check.y_size, check.epsilon)
@@ -122,7 +123,8 @@ def gather_evidence(
     def gap(start: int, stop: int) -> float:
         part = np.zeros(x.size)
         part[start:stop] = step[start:stop]
-        return abs(change(x + part.reshape(x.shape))[0] - analytic[start:stop] @ step[start:stop])
+        claimed = float(analytic[start:stop] @ step[start:stop])
+        return abs(change(x + part.reshape(x.shape))[0] - claimed)
 
     start, stop = 0, x.size
     while stop - start > 1:  # few elements are wrong: halve towards the largest gap
@@ -131,14 +133,19 @@ def gather_evidence(
     return at(np.union1d(places[:4], [start]))
 
 
-def name_mistake(evidence: Evidence, outcome: Outcome, labels: list[str]) -> Mistake:
+def name_mistake(
+    evidence: Evidence, outcome: Outcome, labels: list[str], also_wrong: list[int]
+) -> Mistake:
     """The first description that fits. `labels` name the op's inputs."""
     if outcome.at_kink:
         return Mistake("kink", "is wrong at a kink or a tie: no side of it has that slope")
-    return next(_candidates(evidence, labels), Mistake("unknown", "does not match the numeric one"))
+    return next(
+        _candidates(evidence, labels, also_wrong),
+        Mistake("unknown", "does not match the numeric one"),
+    )
 
 
-def _candidates(evidence: Evidence, labels: list[str]) -> Iterator[Mistake]:
+def _candidates(evidence: Evidence, labels: list[str], also_wrong: list[int]) -> Iterator[Mistake]:
     check, index, wrong = evidence.check, evidence.index, evidence.wrong
     if not wrong.any():
         return
@@ -154,18 +161,16 @@ def _candidates(evidence: Evidence, labels: list[str]) -> Iterator[Mistake]:
     everywhere = ratio is not None and _close(
         evidence.analytic[others], ratio * evidence.numeric[others]
     )
-    for other in check.results.keys() - {index}:
+    scaled = _scaled(evidence, ratio) if ratio is not None and everywhere else None
+    for other in (i for i in also_wrong if i in check.results):
         theirs = evidence.gradient(check.results, other)
-        if (
-            theirs.shape == mine.shape
-            and evidence.is_explained_by(theirs)
-            and wrong.sum() + len(labels) > 2
-        ):
-            yield Mistake(
-                "swapped", f"is swapped with that for `{labels[other]}`: the inputs are mixed up"
-            )
-    if ratio is not None and everywhere:
-        yield _scaled(evidence, ratio)
+        if theirs.shape == mine.shape and evidence.is_explained_by(theirs):
+            text = f"is swapped with that for `{labels[other]}`"
+            if scaled and scaled.name == "sign":  # as in a - b, where the two look the same
+                yield Mistake("swapped", f"{scaled.text}, or {text}")
+            yield Mistake("swapped", f"{text}: the inputs are mixed up")
+    if scaled:
+        yield scaled
     if any(map(evidence.is_explained_by, _transposes(evidence, mine))):
         yield Mistake(
             "transposed", "is transposed, or is computed with a transpose too many or too few"
@@ -239,7 +244,8 @@ def _transposes(evidence: Evidence, mine: Array) -> Iterator[Array]:
     for i, x in enumerate(probe.inputs):
         for value in flipped(x, probe.looped[i]) if x.dtype.kind == "f" else ():
             other = replace(probe, inputs=[*probe.inputs[:i], value, *probe.inputs[i + 1 :]])
-            yield evidence.gradient(check.on(other).results)
+            with suppress(RunError):
+                yield evidence.gradient(check.on(other).results)
 
 
 def _loses_repeats(evidence: Evidence) -> bool:

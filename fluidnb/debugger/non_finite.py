@@ -59,9 +59,12 @@ def non_finite_findings(run: Run, records: Records) -> Iterator[Finding]:
     blocks = study.program.blocks
     generated = [v for b in blocks for v in (*b.inputs, *(o for op in b.ops for o in op.outputs))]
     search = _Search(run, run.record(run.available([*study.variables, *generated])))
-    origins = sorted(
-        search.origins([*spoilt.values()]), key=lambda s: study.moment(s.variable, s.steps)
-    )
+
+    def moment(spot: _Spot) -> tuple[int, ...]:
+        first = next((s for s in (spot, *_following(spot)) if s.variable.op), spot)
+        return study.moment(first.variable, first.steps)
+
+    origins = sorted(search.origins([*spoilt.values()]), key=moment)
     firsts: dict[object, _Spot] = {}
     for spot in origins:
         op = spot.variable.op
@@ -89,7 +92,7 @@ class _Search:
         seen: set[tuple[int, Steps]] = set()
         while todo:
             spot = todo.pop()
-            if (id(spot.variable), spot.steps) in seen:
+            if spot.variable.kind != "data" and (id(spot.variable), spot.steps) in seen:
                 continue
             seen.add((id(spot.variable), spot.steps))
             variable, op = spot.variable, spot.variable.op
@@ -192,7 +195,7 @@ class _Search:
 
     def describe(self, spot: _Spot, spoilt: list[Variable]) -> Finding:
         study, variable = self.study, spot.variable
-        position = tuple(map(int, np.argwhere(spot.mask)[0]))
+        position = tuple(map(int, np.argwhere(self._real_rows(spot))[0]))
         number = self._value(variable, spot.steps)[position]
         what = "NaN" if np.isnan(number) else f"{'-' * int(number < 0)}Inf"
         element = f" in element {show_position(position)}" if position else ""
@@ -214,7 +217,10 @@ class _Search:
             headline = f"{given} `{variable.name}` holds {what}{element}."
             remedy = "Clean the data, or pass `lengths` if this is padding."
             if variable.kind != "data":
-                remedy = "An earlier update spoilt it. Start again with a lower learning rate, or clip the gradients."
+                remedy = (
+                    "An earlier update spoilt it. Start again with a lower learning rate, or "
+                    "clip the gradients."
+                )
             steps = passed[0].steps if passed else ()
             return Finding(
                 "non_finite",
@@ -233,6 +239,16 @@ class _Search:
         return Finding(
             "non_finite", culprit, headline, details, spot.steps, variables, rule=rule, path=path
         )
+
+    def _real_rows(self, spot: _Spot) -> Array:
+        """A spot's mask without the rows of padding, which only mirror a real row."""
+        mask, block = spot.mask, spot.variable.block
+        step = block.forward or block
+        if step.owner and step.owner.attrs.get("limited") and step.owner.role == "forward":
+            active = self._value(Loop(step.owner).slices[-1], spot.steps)
+            if mask.shape[:1] == active.shape and mask[active].any():
+                return np.asarray(mask & active.reshape(-1, *[1] * (mask.ndim - 1)))
+        return mask
 
     def _operands(self, op: Operator, spot: _Spot, position: tuple[int, ...]) -> str:
         labels = (
@@ -267,7 +283,10 @@ class _Search:
             user.type == "where" for v in op.outputs for user in self.study.users.get(v, ())
         )
         if hidden and op.role == "forward" and chain and chain[-1].variable is not self.study.loss:
-            remedy += " `where` hides this in the forward pass, but not in the backward: guard the input with `where` too."
+            remedy += (
+                " `where` hides this in the forward pass, but not in the backward: guard the "
+                "input with `where` too."
+            )
         return remedy
 
 

@@ -7,6 +7,7 @@ leaves in doubt goes on: element by element if the op is elementwise, else to fi
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -25,7 +26,7 @@ from fluidnb.debugger.slopes import (
     Verdict,
     step_sizes,
 )
-from fluidnb.program import Array
+from fluidnb.program import Array, RunError
 
 _QUICK_STEP = 3e-7
 _FEW = 64  # up to this many elements, an elementwise op is judged one by one from the start
@@ -49,6 +50,18 @@ class _Sides(NamedTuple):
     step: Array
     left: Array  # the outputs' change from the left up to x, and from x to the right
     right: Array
+
+
+class _Move(NamedTuple):
+    """How each output answers a step in one direction."""
+
+    step: Array
+    change: Array
+    error: Array
+    allowed: Array  # the error up to which it counts as smooth
+    typical: float
+    smooth: Array
+    kinked: Array
 
 
 def joined(arrays: Sequence[Array]) -> Array:
@@ -93,7 +106,8 @@ class OpCheck:
         if not outcome.wrong and (outcome.faint or (outcome.unresolved and not outcome.verified)):
             # Rounding may explain a tiny gap here, or hide a real one. A rule that is also wrong
             # on ordinary values of the same signs is simply wrong.
-            outcome.wrong = self.on(self.moderated())._outcome(index).wrong
+            with suppress(RunError):
+                outcome.wrong = self.on(self.moderated())._outcome(index).wrong
         return outcome
 
     def moderated(self) -> Probe:
@@ -180,40 +194,23 @@ class OpCheck:
         """Find the outputs that are smooth at two steps, and test those tightly, together."""
         x, outcome = self.probe.inputs[index], Outcome()
         movable = np.isfinite(self.probe.gradient(index, self.results))
+        magnitude = max(1.0, self.y_size, float(np.abs(x[np.isfinite(x)]).max(initial=0)))
         pending, kinked = np.isfinite(self.y), np.zeros(self.y.size, bool)
         gaps: list[float] = []
         for rung, sizes in enumerate(step_sizes(x, self.y_size, self.epsilon)):
-            direction = sizes * noise(x.shape, 3 + rung) * movable
-            far, near = self._sides(index, direction), self._sides(index, direction / 4)
-            change = (far.left + far.right) / 2
-            rounding = ROUNDINGS * self.epsilon * (np.abs(self.y) + np.abs(change))
-            error = np.abs(change - 2 * (near.left + near.right))
-            error += np.abs((far.right - far.left) - 16 * (near.right - near.left)) / 4
-            moving = np.abs(change[pending & np.isfinite(change) & (change != 0)])
-            typical = float(np.median(moving)) if moving.size else 0.0
-            allowed = 1e-4 * np.maximum(np.abs(change), typical) + 8 * rounding
-            smooth = pending & (error <= allowed) & np.isfinite(error)
-            if rung < 2:  # at a kink, each side is a straight line of its own
-                crooked = np.abs(far.left - 4 * near.left) + np.abs(far.right - 4 * near.right)
-                kinked |= pending & ~smooth & (crooked < 1e-3 * np.abs(far.right - far.left))
-                pending &= ~kinked
-            damping = np.maximum(np.abs(change) / (30 * typical or np.inf), 1)
-            upstream = np.where(smooth, self.upstream / damping, 0)
-            change, error = (np.where(smooth, a, 0) * upstream for a in (change, error + rounding))
-            claimed, terms = self._claim(index, upstream, far.step)
-            gap, tolerance, scale = (
-                abs(claimed - change.sum()),
-                4 * norm(error),
-                max(norm(change), terms),
-            )
-            resolved = tolerance <= (RESOLUTION * scale or 1e-6 * norm(far.step) * smooth.size**0.5)
-            if resolved and gap <= tolerance + SLACK / 3 * scale:
-                outcome.verified += int(smooth.sum())
-                pending &= ~smooth
-                gaps = [] if not pending.any() else gaps
-            elif gap > 10 * tolerance + SLACK * scale:
-                gaps.append(gap)
-            magnitude = max(1.0, self.y_size, float(np.abs(x[np.isfinite(x)]).max(initial=0)))
+            move = self._move(index, sizes * noise(x.shape, 3 + rung) * movable, pending)
+            if rung < 2:
+                kinked |= pending & move.kinked
+            smooth = pending & move.smooth
+            verified, gap = self._project(index, move, smooth)
+            if gap:
+                tangled = smooth & ~self._adds_up(index, move, sizes * movable)
+                if tangled.any():
+                    kinked, smooth = kinked | tangled, smooth & ~tangled
+                    verified, gap = self._project(index, move, smooth)
+            outcome.verified += int(smooth.sum()) * verified
+            pending &= ~(kinked | (smooth & verified))
+            gaps = [*gaps, gap] if gap else gaps if pending.any() else []
             outcome.faint = len(gaps) > 1
             outcome.wrong = outcome.faint and max(gaps) > 1e4 * self.epsilon * magnitude
             if outcome.wrong or not pending.any():
@@ -223,6 +220,48 @@ class OpCheck:
             outcome.verified += outcome.kinks.size
             outcome.wrong = outcome.at_kink = not self._kinks_hold(index, kinked, movable)
         return outcome
+
+    def _move(self, index: int, direction: Array, among: Array) -> _Move:
+        far, near = self._sides(index, direction), self._sides(index, direction / 4)
+        change, bend = (far.left + far.right) / 2, far.right - far.left
+        size = np.abs(change)
+        rounding = ROUNDINGS * self.epsilon * (np.abs(self.y) + size)
+        # A smooth output's change is in proportion to the step, and its bend to the square.
+        error = np.abs(change - 2 * (near.left + near.right))
+        error += np.abs(bend - 16 * (near.right - near.left)) / 4
+        moving = size[among & (size > 0) & (size < np.inf)]
+        typical = float(np.median(moving[:: moving.size // 512 | 1])) if moving.size else 0.0
+        allowed = 1e-4 * np.maximum(size, typical) + 8 * rounding
+        smooth = (error <= allowed) & np.isfinite(error)
+        # At a kink, each side is a straight line of its own.
+        crooked = np.abs(far.left - 4 * near.left) + np.abs(far.right - 4 * near.right)
+        kinked = ~smooth & (crooked < 1e-3 * np.abs(bend))
+        return _Move(far.step, change, error + rounding, allowed, typical, smooth, kinked)
+
+    def _project(self, index: int, move: _Move, outputs: Array) -> tuple[bool, float]:
+        """Whether the rule is verified for these outputs; if it is clearly off, by how much."""
+        damping = np.maximum(np.abs(move.change) / (30 * move.typical or np.inf), 1)
+        upstream = np.where(outputs, self.upstream / damping, 0)
+        change, error = (np.where(outputs, a, 0) * upstream for a in (move.change, move.error))
+        claimed, terms = self._claim(index, upstream, move.step)
+        gap, tolerance, scale = (
+            abs(claimed - change.sum()),
+            4 * norm(error),
+            max(norm(change), terms),
+        )
+        resolved = tolerance <= (RESOLUTION * scale or 1e-6 * norm(move.step) * outputs.size**0.5)
+        verified = resolved and gap <= tolerance + SLACK / 3 * scale
+        return bool(verified), gap if gap > 10 * tolerance + SLACK * scale else 0
+
+    def _adds_up(self, index: int, move: _Move, sizes: Array) -> Array:
+        """Which outputs are linear in the step. A tied median is, but only along each line."""
+        x = self.probe.inputs[index]
+        linear = np.ones(self.y.size, bool)
+        for seed in range(3):
+            aside = x + sizes * noise(x.shape, 15 + seed)
+            change = self.forward(index, aside + move.step) - self.forward(index, aside)
+            linear &= np.abs(change - move.change) <= 100 * move.allowed
+        return linear
 
     def _kinks_hold(self, index: int, kinked: Array, movable: Array) -> bool:
         """Whether the rule picks slopes that the op has on some side of its kinks and ties."""

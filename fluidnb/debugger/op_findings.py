@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from fluidnb.debugger import kernel_check
 from fluidnb.debugger.mistakes import gather_evidence, name_mistake
 from fluidnb.debugger.op_check import OpCheck, Outcome
 from fluidnb.debugger.probes import Probe, probes_of
-from fluidnb.debugger.report import Finding, at_step, count, show_position
+from fluidnb.debugger.report import Finding, Kind, at_step, count, show_position
 from fluidnb.debugger.structure import inside, is_elementwise, is_users
 from fluidnb.debugger.study import Records, Run, Steps, Study
 from fluidnb.program import Array, Operator, Source, Variable
@@ -117,12 +117,12 @@ class _Describer:
         grad_op = self.checked.grad_op
         if grad_op is None or grad_op.body is None:
             return rule_line(rule_in_force(self.op.definition))
-        return grad_op.body.source or (self.op.body and self.op.body.source)
+        return grad_op.body.source or (self.op.body.source if self.op.body else None)
 
-    def _finding(self, kind: str, headline: str, *details: str, **more: object) -> Finding:
+    def _finding(self, kind: Kind, headline: str, *details: str, **more: Any) -> Finding:
         return Finding(
             kind, self.study.users_op(self.op), headline, details, rule=self._rule, **more
-        )  # type: ignore[arg-type]
+        )
 
     def _unrepeatable(self, part: str) -> Finding:
         return self._finding(
@@ -138,7 +138,8 @@ class _Describer:
         part, dtype = ("kernel", self.precision) if narrow is None else ("gradient rule", narrow)
         return self._finding(
             "unresolved",
-            f"The {part} of `{self.op.type}` computes in {dtype}, a lower precision than it is given.",
+            f"The {part} of `{self.op.type}` computes in {dtype}, a lower precision than it "
+            "is given.",
             "Compute in the inputs' dtype."
             + " It was checked with coarser steps." * (narrow is None),
             mistake="low_precision",
@@ -157,7 +158,7 @@ class _Describer:
         if not evidence.wrong.any() and not outcome.at_kink:  # it showed only on ordinary values
             moderate = check.on(check.moderated())
             evidence = gather_evidence(moderate, index, moderate.outcome(index).judge)
-        mistake, elements = name_mistake(evidence, outcome, labels), evidence.worst()
+        mistake, elements = name_mistake(evidence, outcome, labels, wrong[1:]), evidence.worst()
         steps = evidence.locate(evidence.places[evidence.wrong.argmax()])[0]
         subject = "second derivative" if op.forward else "gradient"
         name = self.study.users_op(op).type

@@ -40,7 +40,7 @@ class _Compiled:
 
             def data(like: Variable, stacked: bool) -> Variable:
                 shape = (_INSTANCES, *like.shape) if stacked else like.shape
-                return top.add_variable("probe", Type(shape, like.dtype), "data")
+                return top.add_variable(like.name, Type(shape, like.dtype), "data")
 
             self.inputs = [*map(data, op.inputs, looped)]
             self.upstream = [data(v, any(looped)) for v in op.outputs]

@@ -147,7 +147,7 @@ class Report:
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def names(variables: Sequence[Variable], most: int = 4) -> str:
@@ -159,5 +159,5 @@ def at_step(steps: Steps) -> str:
     return f" at step {', inner step '.join(map(str, steps))}" if steps else ""
 
 
-def show_position(position: Sequence[int]) -> str:
+def show_position(position: Sequence[object]) -> str:
     return f"[{', '.join(map(str, position))}]" if position else ""

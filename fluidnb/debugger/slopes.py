@@ -37,6 +37,28 @@ class Differences(NamedTuple):
     step: Array
 
 
+class _Rung(NamedTuple):
+    """The interval that one step puts each slope in, and how far outside it the claim is."""
+
+    low: Array
+    high: Array
+    noise: Array
+    gap: Array
+    step: Array
+
+    @property
+    def width(self) -> Array:
+        return self.high - self.low
+
+    @property
+    def middle(self) -> Array:
+        return (self.low + self.high) / 2
+
+    @property
+    def steepest(self) -> Array:
+        return np.asarray(np.maximum(-self.low, self.high))
+
+
 def step_sizes(x: Array, y_size: float, epsilon: float) -> Iterator[Array]:
     """Steps to try for each element: ordinary ones first, then those for tiny or huge values."""
     size = np.abs(x)
@@ -65,59 +87,72 @@ class Judge:
         self.near_kink = np.zeros(claimed.size, bool)
         finite = np.isfinite(claimed)
         self.open = np.flatnonzero(finite)
-        self._floor = 1e-4 * float(np.abs(claimed[finite]).mean()) if self.open.size else 0.0
-        self._earlier: list[tuple[Array, ...]] = []
+        sample = np.sort(np.abs(claimed[self.open[:: self.open.size // 512 | 1]]))
+        self._floor = 1e-4 * float(sample[sample.size // 2]) if sample.size else 0.0
+        self._earlier: list[_Rung] = []
 
     def consider(self, differences: Differences) -> None:
         """Take in differences for the elements in `open`."""
         left, right, noise, step = differences
         places, claimed = self.open, self.claimed[self.open]
         low, high = np.fmin(left, right), np.fmax(left, right)
-        size = np.abs(claimed)
-        gap = np.maximum(low - claimed, claimed - high) - noise - SLACK * size
-        width = high - low
+        size = np.maximum(np.abs(claimed), self._floor)
+        now = _Rung(
+            low,
+            high,
+            noise,
+            np.maximum(low - claimed, claimed - high) - noise - SLACK * np.abs(claimed),
+            step,
+        )
         # A claim of 0 has no size of its own to measure the resolution by.
-        scale = np.where(claimed == 0, max(self._floor, 1e-3), np.maximum(size, self._floor))
-        verified = (gap <= 0) & (width + noise <= RESOLUTION * scale)
-        if not self._earlier:
-            self.numeric[places] = (low + high) / 2
-            on_one_side = np.fmin(np.abs(left - claimed), np.abs(right - claimed)) < 1e-4 * width
-            self.near_kink[places] = ~verified & on_one_side & (width > 1e3 * noise)
+        scale = np.where(claimed == 0, max(self._floor, 1e-3), size)
+        verified = (now.gap <= 0) & (now.width + noise <= RESOLUTION * scale)
         verdicts = verified.astype(np.int8)
-        for low_before, high_before, noise_before, gap_before, step_before in self._earlier:
-            moved = np.abs(low - low_before) + np.abs(high - high_before)
-            blur = noise + noise_before
-            distinct = np.maximum(step, step_before) > 3 * np.minimum(step, step_before)
-            stays_wide = (moved + blur < 0.1 * width) | (width > 2 * (high_before - low_before)) & (
-                step < step_before
-            ) & (width > 1e3 * noise)
-            kink = distinct & (gap <= 0) & (gap_before <= 0) & stays_wide
-            # Slopes that grow as the step shrinks come from a feature finer than either step.
-            steep, steep_before = np.maximum(-low, high), np.maximum(-low_before, high_before)
-            grows = np.where(step < step_before, steep / steep_before, steep_before / steep) > 2
-            least = np.minimum(gap, gap_before)
-            wrong = distinct & (moved + blur < 0.25 * least) & ~(grows & (moved > 2 * blur))
-            effect = least * np.maximum(step, step_before)
-            faint = (
-                effect
-                < (1e3 if self._epsilon == EPSILON else 8) * self._epsilon * self._magnitude[places]
-            )
-            undecided = (verdicts == Verdict.UNRESOLVED) | (verdicts == Verdict.FAINT)
-            verdicts[undecided & kink] = Verdict.KINK
-            verdicts[undecided & wrong] = np.where(faint, Verdict.FAINT, Verdict.WRONG)[
-                undecided & wrong
-            ]
+        doubted = self.verdicts[places] == Verdict.FAINT
+        if self._earlier:
+            for before in self._earlier:
+                self._compare(before, now, verdicts, doubted)
+            better = verified | ((verdicts > 0) & ~doubted & ~(noise > self._earlier[0].noise))
+            self.numeric[places[better]] = now.middle[better]
+        else:
+            self.numeric[places] = now.middle
+            nearest = np.fmin(np.abs(left - claimed), np.abs(right - claimed))
+            self.near_kink[places] = ~verified & (1e4 * nearest + 1e3 * noise < now.width)
         decided = verdicts != Verdict.UNRESOLVED
         self.verdicts[places[decided]] = verdicts[decided]
-        if self._earlier:
-            better = decided & (
-                verified | (noise < self._earlier[0][2]) | np.isnan(self.numeric[places])
-            )
-            self.numeric[places[better]] = ((low + high) / 2)[better]
         still = ~decided | (verdicts == Verdict.FAINT)  # a larger step may yet settle a faint one
         self.open = places[still]
-        self._earlier.append((low, high, noise, gap, step))
-        self._earlier = [tuple(array[still] for array in rung) for rung in self._earlier]
+        if self.open.size:
+            self._earlier = [_Rung(*(a[still] for a in rung)) for rung in (*self._earlier, now)]
+
+    def _compare(self, before: _Rung, now: _Rung, verdicts: Array, doubted: Array) -> None:
+        """Give the verdicts that two steps allow together."""
+        is_finer = now.step < before.step
+        fine = _Rung(*np.where(is_finer, now, before))
+        coarse = _Rung(*np.where(is_finer, before, now))
+        usable = (coarse.step > 3 * fine.step) & np.isin(
+            verdicts, (Verdict.UNRESOLVED, Verdict.FAINT)
+        )
+        moved = np.abs(fine.low - coarse.low) + np.abs(fine.high - coarse.high)
+        blur = fine.noise + coarse.noise
+        # A smooth bend narrows with the step. A kink's interval stays, and a jump's grows.
+        jumps = (fine.width > 2 * coarse.width) & (fine.width > 1e3 * fine.noise)
+        kink = (np.maximum(fine.gap, coarse.gap) <= 0) & ((moved + blur < 0.1 * fine.width) | jumps)
+        verdicts[usable & kink & ~doubted & (verdicts == Verdict.UNRESOLVED)] = Verdict.KINK
+        # As for x ** 3 at 0, slopes that fall away with the step bear out a claim of 0.
+        settles = (self.claimed[self.open] == 0) & (10 * (fine.steepest + fine.noise) < coarse.gap)
+        verdicts[usable & settles] = Verdict.VERIFIED
+        least = np.minimum(fine.gap, coarse.gap)
+        wrong = usable & ~settles & (moved + blur < 0.25 * least)
+        # Both steps may stride over a finer feature. Then slopes grow as the step shrinks, or a
+        # still finer step has seen something else.
+        wrong &= (fine.steepest <= 2 * coarse.steepest) | (moved <= 2 * blur)
+        for other in self._earlier:
+            differs = np.abs(other.middle - fine.middle) > other.width + other.noise + 0.25 * least
+            wrong &= ~(differs & (other.step < fine.step))
+        margin = 1e3 if self._epsilon == EPSILON else 8
+        faint = least * coarse.step < margin * self._epsilon * self._magnitude[self.open]
+        verdicts[wrong] = np.where(faint, Verdict.FAINT, Verdict.WRONG)[wrong]
 
 
 def judge_one_by_one(

@@ -164,7 +164,7 @@ class Trace:
             totals[steps[depth]] = totals.get(steps[depth], 0) + share
 
         self._visit_shares(uses, add)
-        length = max(self._length(op, [(t,) for t in totals], 0) for op in loops)
+        length = max(self._lengths(op.outputs[0])[depth] for op in uses.values())
         if norms:
             return np.array([norm(np.asarray(totals.get(t, 0.0))) for t in range(length)])
         zeros = np.zeros_like(self.value(own, (0,) * depth))
@@ -187,7 +187,7 @@ class Trace:
             for is_backward in (False, True) if backward is None else (backward,):
                 held = study.gradients.get(variable) if is_backward else variable
                 for steps in self._records[held] if held is not None else ():
-                    if step is None or steps[:1] == (step,):
+                    if steps in self._records[variable] and (step is None or steps[:1] == (step,)):
                         events.append((study.moment(held, steps), variable, held, steps))  # type: ignore[arg-type]
         # Gradients that are one variable arrive from the loss's side first.
         events.reverse()
@@ -261,24 +261,25 @@ class Trace:
 
     def _real(self, like: Variable, steps: Steps, value: Any) -> Array:
         """A copy with zeros in the rows of padding, which compute on a copy of a real row."""
-        value = np.array(value)
+        real: Array = np.array(value)
         for depth, loop in enumerate(map(Loop, loops_around(like)), 1):
             if loop.is_forward_with_lengths and like.shape[:1] == loop.slices[-1].shape:
                 at = steps[:depth]
-                value[~self._values(loop.slices[-1], at)[at]] = 0
-        return value
+                real[~self._values(loop.slices[-1], at)[at]] = 0
+        return real
 
     def _assembled(self, held: Variable, like: Variable, step: int | Steps | None) -> Any:
         loops = loops_around(like)
         at = () if step is None else tuple(np.atleast_1d(step).tolist())
-        steps = list(self._held(held))
-        lengths = [self._length(op, steps, depth) for depth, op in enumerate(loops)]
+        lengths = self._lengths(like)
         if len(at) > len(loops) or any(not -n <= t < n for t, n in zip(at, lengths, strict=False)):
             inside = f"in loops of {lengths} steps" if loops else "outside any loop"
             raise Error(f"`{like.name}` is {inside}, so it has no step {step}.")
         at = tuple(t % n for t, n in zip(at, lengths, strict=False))
         found = self._values(held, at if at and len(at) == len(loops) else None)
-        values = {s: self._real(like, s, value) for s, value in found.items()}
+        # A branch's result shares its gradient with the condition's, even if it did not run.
+        ran = found if held is like else self._held(like)
+        values = {s: self._real(like, s, value) for s, value in found.items() if s in ran}
         if len(at) == len(loops) and (values or not loops):
             return values.get(at)
         shape = evaluate(like.shape, _Defaulting(self.run.fed.sizes))
@@ -287,18 +288,22 @@ class Trace:
             return np.zeros(shape, like.dtype)
         table = np.zeros((*lengths, *shape), like.dtype)
         for s, value in values.items():
-            table[(*s, *map(slice, value.shape))] = value
+            table[(*s, ...)][tuple(slice(size) for size in value.shape)] = value
         return table[at]
 
-    def _length(self, loop: Operator, steps: list[Steps], depth: int) -> int:
-        length = loop.attrs["length"]
-        if all(size in self.run.fed.sizes for size in names_in(length)):
-            return int(evaluate(length, self.run.fed.sizes))
-        return max((s[depth] + 1 for s in steps), default=0)
+    def _lengths(self, variable: Variable) -> list[int]:
+        """The steps of each loop around a variable; for a while loop, the most that it took."""
+        lengths, sizes, blocks = [], self.run.fed.sizes, variable.block.lineage()
+        for depth, loop in enumerate(loops_around(variable)):
+            if all(size in sizes for size in names_in(loop.attrs["length"])):
+                lengths.append(int(evaluate(loop.attrs["length"], sizes)))
+            else:  # a test runs once more than its body
+                block = next(block for block in loop.blocks if block in blocks)
+                lengths.append(max((s[depth] + 1 for s in self._held(block.inputs[0])), default=0))
+        return lengths
 
     def _table(self, like: Variable, entries: dict[Steps, Any], dtype: Any) -> Array:
-        loops = enumerate(loops_around(like))
-        table = np.zeros([self._length(op, list(entries), depth) for depth, op in loops], dtype)
+        table = np.zeros(self._lengths(like), dtype)
         for steps, entry in entries.items():
             table[steps] = entry
         return table
@@ -309,6 +314,7 @@ class Trace:
             if isinstance(value, Summary)
             else norm(self._real(like, steps, value))
             for steps, value in self._held(held).items()
+            if held is like or steps in self._held(like)
         }
         return self._table(like, sizes, np.float64)
 

@@ -87,12 +87,20 @@ class WholeCheck:
     def size(self) -> float:
         return abs(self.scale * self.value)
 
+    @property
+    def _rounded(self) -> float:
+        return max(self.size, abs(self.scale))
+
     def direction(self, variables: Sequence[Variable], seed: int) -> dict[Variable, Array]:
-        arrays = {v: self.point[v] for v in variables}
-        return {
-            v: noise(x.shape, 31 * seed + i) * (norm(x) / max(x.size, 1) ** 0.5 or 1)
-            for i, (v, x) in enumerate(arrays.items())
-        }
+        """A random one, of each variable's own size. Past seed 0, small elements move less."""
+        directions = {}
+        for i, variable in enumerate(variables):
+            x = self.point[variable]
+            size: Any = norm(x) / max(x.size, 1) ** 0.5 or 1
+            if seed:
+                size = np.minimum(size, np.maximum(np.abs(x), min(size, 1)))
+            directions[variable] = noise(x.shape, 31 * seed + i) * size
+        return directions
 
     def along(self, variables: Sequence[Variable], seed: int) -> Projection:
         """Compare along a random direction in these variables."""
@@ -103,13 +111,17 @@ class WholeCheck:
             return self.change({v: self.point[v] + step * d for v, d in direction.items()})
 
         claimed, scale = sum(t.sum() for t in terms), norm(np.array([*map(norm, terms)]))
-        return compare(change, claimed, scale, self.size)
+        return compare(change, claimed, scale, self.size, self._rounded)
 
-    def nearby(self) -> WholeCheck:
-        """The same check at a point close by, where no input sits exactly on a kink."""
+    def nearby(self) -> Projection:
+        """Compare at a point close by, where no input sits exactly on a kink."""
         direction = self.direction(self.variables, 9)
         point = {v: self.point[v] + 1e-2 * d for v, d in direction.items()}
-        return WholeCheck(self.run, self.run.record(self.needs(self.run.study), point), point)
+        try:
+            records = self.run.record(self.needs(self.run.study), point)
+        except RunError:
+            return Projection("unresolved")
+        return WholeCheck(self.run, records, point).along(self.variables, 3)
 
     def one_by_one(self, variable: Variable, places: Array) -> Judge:
         def change(moved: Array) -> tuple[float, float]:
@@ -123,7 +135,7 @@ class WholeCheck:
         gradient = self.run.study.gradients[variable]
         records = self.run.record([variable, gradient])
         base, claimed = records[variable][steps], np.ravel(records[gradient][steps])[place]
-        unit = norm(base) / base.size**0.5 or 1
+        unit = max(abs(np.ravel(base)[place]), min(norm(base) / base.size**0.5 or 1, 1))
 
         def change(step: float) -> float:
             def nudge(at: Steps, value: Any) -> Any:
@@ -134,7 +146,7 @@ class WholeCheck:
 
             return self.change({}, {variable: nudge})
 
-        return compare(change, claimed * unit, abs(claimed * unit), self.size)
+        return compare(change, claimed * unit, abs(claimed * unit), self.size, self._rounded)
 
     def switches(self, direction: Point) -> Iterator[tuple[Operator, Steps]]:
         """The `where`s and `cond`s whose choice the least move along a direction changes."""
@@ -149,7 +161,7 @@ class WholeCheck:
             )
             for op, condition in zip(choosers, conditions, strict=True):
                 for steps, value in here[condition].items():
-                    if not np.array_equal(value, there[condition].get(steps, value)):
+                    if steps in there[condition] and np.any(value != there[condition][steps]):
                         yield op, steps
 
 
@@ -158,9 +170,13 @@ def _holding(values: dict[Steps, Any]) -> Tap:
 
 
 def compare(
-    change: Callable[[float], float], claimed: float, scale: float, size: float
+    change: Callable[[float], float], claimed: float, scale: float, size: float, rounded: float
 ) -> Projection:
-    """Judge a claimed slope of a scalar function. `scale` is the size that such slopes have."""
+    """Judge a claimed slope of a scalar function. `scale` is the size that such slopes have.
+
+    `size` is the function's, and `rounded` that of the terms which may have cancelled where it
+    looks flat.
+    """
     kinked = False
     for step in (1e-6, 1e-9, 1e-4):
         left, right = -change(-step) / step, change(step) / step
@@ -180,7 +196,9 @@ def compare(
             continue
         closer_left, closer_right = -change(-step / 4) / step * 4, change(step / 4) / step * 4
         moved = abs(closer_left - left) + abs(closer_right - right)
-        if gap > 1e3 * (tolerance + moved) + 1e-4 * scale:
+        steady = moved + bend <= 1e-3 * abs(slope) + 16 * rounding  # chaos and jumps are not
+        faint = gap * step < 1e3 * EPSILON * (size if slope else rounded)
+        if steady and not faint and gap > 1e3 * (tolerance + moved) + 1e-4 * scale:
             return Projection("differs", claimed, slope)
         if moved < 1e-2 * bend and bend > 100 * rounding:  # a smooth bend shrinks with the step
             kinked = True

@@ -47,7 +47,8 @@ def _at(study: Study, op: Operator) -> Iterator[Finding]:
             headline = f"`{op.type}` gets the output of `{squash}`, so {squash} is applied twice."
             details = [
                 f"The first is in {first.source}",
-                "Probabilities lie so close together that the loss cannot fall far. Pass the logits.",
+                "Probabilities lie so close together that the loss cannot fall far. Pass the "
+                "logits.",
             ]
             yield Finding("double_softmax", study.users_op(op), headline, details)
     if len(op.inputs) == 2 and len(op.outputs) == 1:
@@ -58,7 +59,10 @@ def _at(study: Study, op: Operator) -> Iterator[Finding]:
                     f"`{op.type}` broadcasts {shapes[0]} against {shapes[1]} to {shapes[2]}, so "
                     "the loss compares every example with every other."
                 )
-                remedy = f"Give `{column.name}` and `{row.name}` one shape, for example with `[..., 0]` on the first."
+                remedy = (
+                    f"Give `{column.name}` and `{row.name}` one shape, for example with `[..., "
+                    "0]` on the first."
+                )
                 yield Finding("suspicious_broadcast", study.users_op(op), headline, [remedy])
 
 

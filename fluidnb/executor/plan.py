@@ -18,12 +18,12 @@ from fluidnb.registry.rules import require_fresh
 
 def needed_ops(program: Program, variables: Sequence[Variable]) -> list[Operator]:
     """The top-level ops that compute these variables; an inner one needs its whole loop."""
-    roots = []
-    for variable in variables:
-        while variable.block.owner is not None:
-            variable = variable.block.owner.outputs[0]
-        roots.append(variable)
-    return live_ops(program.blocks[0].ops, roots)
+    top = program.blocks[0]
+    inner = {v.block for v in variables} - {top}
+    owners = {owner for block in inner if (owner := block.lineage()[-2].owner)}
+    roots = [*variables, *(v for op in owners for v in (*op.inputs, *op.outputs))]
+    needed = owners.union(live_ops(top.ops, roots))
+    return [op for op in top.ops if op in needed]
 
 
 class Plan:

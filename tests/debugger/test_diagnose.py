@@ -1,0 +1,223 @@
+"""Right rules, bad gradients."""
+
+import numpy as np
+import pytest
+
+import fluidnb as fl
+from benchmarks.book import MODELS
+from tests.debugger.support import kinds, model, normal, only, passes, rnn
+
+ORIGINS = {
+    "sqrt at 0": (
+        lambda x: fl.sum(fl.sqrt(fl.sum(x * x, 1))),
+        [[0, 0], [3, 4]],
+        "sqrt",
+        "gradient of `sqrt` makes Inf in element [0]",
+    ),
+    "hidden by where": (
+        lambda x: fl.sum(fl.where(x > 0, fl.sqrt(x), 3 * x)),
+        [-1, 4],
+        "sqrt",
+        "`where` hides",
+    ),
+    "log of softmax, NaN": (
+        lambda x: -fl.sum([0, 1] * fl.log(fl.softmax(x))),
+        [0, 800],
+        "log",
+        "log_softmax",
+    ),
+    "log of softmax, Inf": (
+        lambda x: -fl.sum([1, 0] * fl.log(fl.softmax(x))),
+        [0, 800],
+        "log",
+        "-Inf in element [0]",
+    ),
+    "overflow": (lambda x: fl.sum(fl.log(1 + fl.exp(x))), [0, 720], "exp", "Inf in element [1]"),
+    "quiet overflow": (lambda x: fl.sum(1 / (1 + fl.exp(-x))), [-720], "exp", "x = 720"),
+    "0 over 0": (lambda x: fl.sum(fl.tanh(x / fl.sum(x * x))), [0, 0], "divide", "b = 0"),
+    "arccos at 1": (lambda x: fl.sum(fl.arccos(x)), [0, 1], "arccos", "element [1]"),
+    "a row all masked": (
+        lambda x: fl.softmax(x + np.array([[0, -np.inf], [-np.inf] * 2])).sum(),
+        np.ones((2, 2)),
+        "softmax",
+        "masked_softmax",
+    ),
+    "beside a mask": (
+        lambda x: fl.softmax(fl.log([0, 1, 1]) + fl.sqrt(x))[1],
+        [1, 1, -1],
+        "sqrt",
+        "element [2]",
+    ),
+}
+
+
+@pytest.mark.parametrize("call", [fl.diagnose, fl.check_gradients])
+@pytest.mark.parametrize("case", ORIGINS)
+def test_the_op_that_first_makes_a_nan_or_inf(case, call):
+    build, value, op, words = ORIGINS[case]
+    report = call(model(build, x=value))
+    assert not report.ok and kinds(report, "fault") == ["non_finite"], report
+    assert report.findings[0].op.type == op and words in report.findings[0].message
+
+
+@pytest.mark.parametrize(
+    "total", [lambda outputs, last: fl.sum(last), lambda outputs, last: fl.sum(outputs)]
+)
+@pytest.mark.parametrize(("bad", "op"), [(-1, "log"), (1e30, "square"), (np.nan, "log")])
+def test_the_step_of_a_nan(bad, op, total):
+    data = np.ones((60, 2, 3))
+    data[37, 1, 2] = data[50, 0, 0] = bad
+    loss, feed = rnn(
+        lambda x, h, w: fl.sin(h @ w + fl.log(x) + fl.square(x)), data, loss=total, w=np.eye(3)
+    )
+    finding = only(fl.diagnose(loss, feed), "non_finite")
+    assert finding.step == 37 and finding.op.type in (op, "square" if np.isnan(bad) else op)
+    assert "1, 2]" in finding.message and "sin" in [op.type for op in finding.path]
+
+
+def test_the_step_of_an_inf_in_backward_with_nan_padding():
+    data = np.ones((9, 2, 1))
+    data[3:, 0], data[5, 1] = np.nan, 0
+    loss, feed = rnn(lambda x, h, w: h + fl.sqrt(x * w), data, lengths=np.array([3, 9]), w=1)
+    finding = only(fl.diagnose(loss, feed), "non_finite")
+    assert (finding.op.type, finding.step) == ("sqrt", 5) and "[1, 0]" in finding.headline
+
+
+def test_a_nan_in_nested_loops_and_a_branch():
+    def step(x, h, w):
+        def body(state):
+            i, y = state
+            return i + 1, fl.cond(i == 1, lambda: y + fl.log(x), lambda: y * w)
+
+        return fl.while_loop(lambda state: state[0] < 3, body, (0, h))[1]
+
+    loss, feed = rnn(step, np.array([[1], [1], [-1], [1]]), state=1.0, w=0.5)
+    assert only(fl.diagnose(loss, feed), "non_finite").steps == (2, 1)
+
+
+def test_float32_overflow_is_seen_in_float32():
+    loss = model(lambda x: fl.sum(fl.exp(x)), "float32", x=[100])
+    assert only(fl.diagnose(loss), "non_finite").op.type == "exp"
+
+
+def test_a_harmless_mask_is_no_finding():
+    mask = np.tril(np.ones((3, 3), bool))
+    loss = model(lambda w: fl.sum(fl.softmax(fl.where(mask, w, -np.inf)) * w), w=normal(3, 3))
+    assert not fl.diagnose(loss).findings
+
+
+def test_a_dead_output_layer():
+    loss = model(lambda w, b: fl.mean((fl.relu(w * [1, 2] + b) - [1, 3]) ** 2), w=0.5, b=-4)
+    assert only(fl.diagnose(loss), "dead_units").op.type == "relu"
+
+
+@pytest.mark.parametrize(
+    ("op", "scale", "shift"),
+    [("relu", 1, np.repeat([-50, 0], [10, 6])), ("tanh", 100, 0), ("sigmoid", 1, 40)],
+)
+def test_dead_and_saturated_layers(op, scale, shift):
+    def build(w, v):
+        return fl.mean((getattr(fl, op)(scale * normal(32, 4) @ w + shift) @ v) ** 2)
+
+    loss = model(build, w=normal(4, 16), v=normal(16, 1))
+    assert only(fl.diagnose(loss), "dead_units").op.type == op
+
+
+@pytest.mark.parametrize(
+    ("cut", "op"),
+    [
+        (fl.stop_gradient, "stop_gradient"),
+        (fl.round, "round"),
+        (lambda x: x > 0, "greater"),
+        (lambda x: x * 0, "multiply"),
+        (lambda x: fl.clip(x, 0, 1), "clip"),
+    ],
+)
+def test_where_a_path_is_cut(cut, op):
+    loss = model(lambda u, w: (w * (cut(3 * u) + 1) - 1) ** 2, u=1, w=2)
+    report = fl.diagnose(loss)
+    finding = only(report, "cut_gradient")
+    assert report.ok and finding.op.type == op and "`u`" in finding.message
+
+
+def test_unused_frozen_and_unchosen_parameters_are_no_warnings():
+    def build(used, spare, frozen, other):
+        frozen.stop_gradient = True
+        return fl.cond(used > 0, lambda: used * frozen, lambda: other * 2)
+
+    report = passes(fl.diagnose(model(build, used=1, spare=1, frozen=1, other=1)))
+    assert sorted(f.variables[0].name for f in report.findings) == ["other", "spare"]
+
+
+@pytest.mark.parametrize(
+    "compare",
+    [lambda p, y: (p - y) ** 2, lambda p, y: abs(y - p), lambda p, y: y * fl.log(p) + (1 - y) * p],
+)
+def test_a_column_against_a_row(compare):
+    loss = model(lambda p: fl.mean(compare(p, np.array([1, 2, 6]))), p=[[1], [2], [6]])
+    assert set(kinds(fl.diagnose(loss))) == {"suspicious_broadcast"}
+
+
+def test_tables_made_on_purpose():
+    def distances(x):
+        squares = fl.sum(x * x, 1)
+        return fl.mean(fl.exp(2 * x @ x.T - squares[:, None] - squares)) + fl.mean(
+            (squares[:, None] - squares) ** 2
+        )
+
+    passes(fl.diagnose(model(distances, x=0.3 * normal(4, 2))))
+
+
+def test_softmax_twice():
+    twice = model(lambda z: -fl.log_softmax(fl.softmax(z))[0], z=[0, 10, 0])
+    assert only(fl.diagnose(twice), "double_softmax").op.type == "log_softmax"
+    moved = model(
+        lambda z: fl.softmax_cross_entropy(fl.dropout(fl.softmax(z), 0.01)[None], [0])[0],
+        z=[0, 1, 0],
+    )
+    only(fl.diagnose(moved), "double_softmax")
+    passes(fl.diagnose(model(lambda z: -fl.log_softmax(fl.log_softmax(z))[0], z=[0, 10, 0])))
+
+
+@pytest.mark.parametrize("scale", [1e-8, 1e8])
+@pytest.mark.parametrize(
+    ("step", "w", "kind"),
+    [
+        (lambda x, h, w: fl.tanh(w * h + x), 0.5, "vanishing"),
+        (lambda x, h, w: w * h + x, 1.5, "exploding"),
+        (lambda x, h, w: w * h + x, 0.95, None),
+    ],
+)
+def test_through_time(step, w, kind, scale):
+    loss, feed = rnn(
+        step, np.full((30, 1), 0.5), loss=lambda outputs, last: scale * fl.sum(last), w=w
+    )
+    report = fl.diagnose(loss, feed)
+    assert kinds(report) == [kind] * bool(kind)
+    assert all(f.op.type == "recurrent" and 0 < f.step < 29 for f in report.findings)
+
+
+@pytest.mark.parametrize(
+    ("act", "gain", "kind"),
+    [("sigmoid", 1, "vanishing"), ("relu", 5, "exploding"), ("tanh", 1, None)],
+)
+def test_through_depth(act, gain, kind):
+    def build(**weights):
+        x = normal(16, 32)
+        for w in weights.values():
+            x = getattr(fl, act)(x @ w)
+        return 1e-6 * fl.mean(x)
+
+    weights = {f"w{i}": gain * normal(32, 32, seed=i) / 32**0.5 for i in range(12)}
+    assert kinds(fl.diagnose(model(build, **weights))) == [kind] * bool(kind)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_book_models_are_healthy_fresh_and_trained(name):
+    book = MODELS[name]("small")
+    passes(fl.diagnose(book.loss, book.feed))
+    update, exe = fl.optimizer.Adam(1e-2).minimize(book.loss), fl.Executor()
+    losses = [exe.run(book.program, book.examples(32, seed), [update])[0] for seed in range(250)]
+    assert np.mean(losses[-20:]) < 0.6 * losses[0]
+    passes(fl.diagnose(book.loss, book.feed))
+    passes(fl.check_gradients(book.loss, book.feed))
