@@ -44,13 +44,13 @@ class _Windows(NamedTuple):
     shape: Shape  # of each tap
     least: Shape  # the image's height and width, or those that the window needs if they are more
 
-    def padded(self, x: Variable, fill: float = 0) -> Variable:
+    def padded(self, x: Variable, fill: float = 0) -> Any:
         if self.least != x.shape[2:]:  # a run must check that the window fits a named size
             x = ops.expect_shape(ops.expect_shape(x, (*x.shape[:2], *self.least)), x.shape)
-        image = x.transpose(1, 2, 3, 0)
-        if not any(map(any, self.borders)):
-            return ops.ascontiguousarray(image)  # type: ignore[no-any-return]
-        return ops.pad(image, [(0, 0), *self.borders, (0, 0)], constant_values=fill)  # type: ignore[no-any-return]
+        image = ops.ascontiguousarray(x.transpose(1, 2, 3, 0))
+        if any(map(any, self.borders)):
+            image = ops.pad(image, [(0, 0), *self.borders, (0, 0)], constant_values=fill)
+        return image
 
     def cropped(self, image: Variable, like: Variable) -> Variable:
         """The inverse of `padded`."""
@@ -61,6 +61,11 @@ class _Windows(NamedTuple):
     def read(self, x: Variable, fill: float = 0) -> list[Variable]:
         image = self.padded(x, fill)
         return [exactly(image, tap, self.shape) for tap in self.taps]
+
+
+def _batch_first(image: Variable) -> Any:
+    # The image is contiguous already; the call makes its gradient so, whatever order that comes in.
+    return ops.ascontiguousarray(image).transpose(3, 0, 1, 2)
 
 
 def _borders(padding: Any, spans: list[int], strides: tuple[int, int]) -> list[tuple[int, int]]:
@@ -124,7 +129,7 @@ def _conv2d(xp: Any, x: Any, weight: Any, *bias: Any, groups: int, **window: Any
     for offsets in bias:  # before the reshape, so that it is added in place
         require_shape(offsets, "conv2d's bias", (filters,))
         y = y + offsets.reshape(*lead, filters // groups, *[1] * (y.ndim - len(lead) - 1))
-    return y.reshape(filters, *windows.shape[1:]).transpose(3, 0, 1, 2)
+    return _batch_first(y.reshape(filters, *windows.shape[1:]))
 
 
 @function
@@ -253,4 +258,4 @@ def avg_pool2d(
     if not require_flag("count_include_pad", count_include_pad):
         ones = xp.ones((1, 1, *x.shape[2:]), x.dtype)
         count = xp.add_n(*_pool_windows(ones, size, stride, padding).read(ones))
-    return (xp.add_n(*windows.read(x)) / count).transpose(3, 0, 1, 2)
+    return _batch_first(xp.add_n(*windows.read(x)) / count)

@@ -11,8 +11,8 @@ from fluidnb.registry.table import register
 
 @primitive(lambda: Type((), BOOL))
 def is_training(xp: Any) -> Any:
-    """Whether this run is in training mode. Lowering puts the answer in place of this kernel."""
-    return xp.asarray(False)
+    """Whether this run is in training mode"""
+    return xp.asarray(False)  # lowering puts the answer in place of this kernel
 
 
 @primitive(same, promote="none", differentiable=False)

@@ -95,6 +95,8 @@ def _slice(xp: Any, x: Any, *, key: Key, shape: Shape | None = None) -> Any:
 
 @_slice.gradient
 def _(dy: Any, y: Any, x: Any, key: Key) -> Any:
+    if all(item in (None, ..., ALL) for item in key):  # it only adds axes
+        return dy.reshape(x.shape)
     return slice_add(ops.zeros_like(x), dy, key)
 
 

@@ -153,7 +153,7 @@ def ascontiguousarray(xp: Any, x: Any) -> Any:
 
 @ascontiguousarray.gradient
 def _(dy: Any, y: Any, x: Any) -> Any:
-    return dy
+    return ascontiguousarray(dy)
 
 
 def _broadcast_shape(x: Variable, shape: Shape) -> Shape:

@@ -180,7 +180,7 @@ def hinge_loss(xp: Any, scores: Any, signs: Any, margin: float = 1.0) -> Any:
 
 
 @composite(promote="to_float")
-def kl_divergence(xp: Any, log_probabilities: Any, targets: Any, axis: int = -1) -> Any:
+def kl_divergence(xp: Any, log_probabilities: Any, targets: Any, axis: Any = -1) -> Any:
     """The sum of targets * (log(targets) - log_probabilities) along an axis"""
     _require_alike(log_probabilities, targets)
     return _expected(targets, xp.log(xp.where(targets == 0, 1, targets)) - log_probabilities, axis)

@@ -155,7 +155,7 @@ def normalize(xp: Any, x: Any, axis: Any = -1, epsilon: float = 1e-12) -> Any:
 
 
 @composite(promote="to_float")
-def cosine_similarity(xp: Any, a: Any, b: Any, axis: int = -1, epsilon: float = 1e-8) -> Any:
+def cosine_similarity(xp: Any, a: Any, b: Any, axis: Any = -1, epsilon: float = 1e-8) -> Any:
     """The cosine of the angle between vectors along an axis; 0 if either is zero"""
     a, b = (xp.broadcast_to(v, broadcast(a.shape, b.shape)) for v in (a, b))
     return xp.sum(normalize(a, axis, epsilon) * normalize(b, axis, epsilon), axis)

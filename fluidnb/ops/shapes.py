@@ -23,7 +23,7 @@ def variables(needed_by: str, *operands: Any) -> list[Variable]:
 
 def listed(value: Any) -> list[Any]:
     """An attribute that may be one value or several, as a list."""
-    several = isinstance(value, tuple | list | range) or (type(value) is np.ndarray and value.ndim)
+    several = isinstance(value, tuple | list) or (type(value) is np.ndarray and value.ndim)
     return list(value) if several else [value]
 
 
@@ -103,7 +103,7 @@ def axes_of(axis: object, rank: int) -> tuple[int, ...]:
 
 def reduced(shape: Shape, axis: object, keepdims: bool) -> Shape:
     axes = axes_of(axis, len(shape))
-    if isinstance(axis, np.ndarray | range):
+    if isinstance(axis, np.ndarray):
         raise ShapeError(f"`axis` is a whole number or a tuple of them, but got {axis!r}.")
     require_flag("keepdims", keepdims)
     return tuple(1 if i in axes else s for i, s in enumerate(shape) if keepdims or i not in axes)
