@@ -185,7 +185,7 @@ class _Search:
     def _state_after(
         self, loop: Loop, place: int, outer: Steps, t: int | None, spot: _Spot
     ) -> _Spot:
-        """A state as step t left it, or as the last step did; the initial one if that did not run."""
+        """A state as step t or the last step left it; the initial one if that did not run."""
         ran = self.records[loop.states[place]]
         if t is None:
             t = next((steps[-1] for steps in reversed(ran) if steps[:-1] == outer), -1)

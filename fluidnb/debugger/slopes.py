@@ -52,7 +52,7 @@ class _Rung(NamedTuple):
 
     @property
     def middle(self) -> Array:
-        return (self.low + self.high) / 2
+        return np.asarray((self.low + self.high) / 2)
 
     @property
     def steepest(self) -> Array:

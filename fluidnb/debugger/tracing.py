@@ -288,7 +288,8 @@ class Trace:
             return np.zeros(shape, like.dtype)
         table = np.zeros((*lengths, *shape), like.dtype)
         for s, value in values.items():
-            table[(*s, ...)][tuple(slice(size) for size in value.shape)] = value
+            corner: Any = (*s, *map(slice, value.shape))
+            table[corner] = value
         return table[at]
 
     def _lengths(self, variable: Variable) -> list[int]:
