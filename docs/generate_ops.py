@@ -73,7 +73,7 @@ def tables():
         yield f"\n## {FAMILIES[family]}\n\n| Op | Result |\n|---|---|"
         for name, function in sorted(functions.items()):
             yield f"| `{call(name, function)}` | {description(function)} |"
-    yield "\n## Primitives\n\nOnly these ops have kernels; the others are written in terms of ops.\n"
+    yield "\n## Primitives\n\nOnly these ops have kernels. The others are composed of ops.\n"
     primitives = sorted(name for name, op in fl.registry.builtin_ops.items() if op.primitive)
     yield textwrap.fill(", ".join(f"`{name}`" for name in primitives), 100)
 

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any, ClassVar, Self
 
+import numpy as np
+
 from fluidnb import ops
 from fluidnb.backward import append_backward
 from fluidnb.ops.shapes import require_flag, require_number
@@ -132,7 +134,8 @@ class Optimizer:
 
     def __post_init__(self) -> None:
         for field in fields(self):
-            value = getattr(self, field.name)
+            if isinstance(value := getattr(self, field.name), np.generic):
+                setattr(self, field.name, value := value.item())
             if isinstance(value, Variable) and field.name == "learning_rate":
                 if value.shape or not value.is_float:
                     raise ShapeError("A learning rate is a float scalar.", offenders=[value])

@@ -103,8 +103,6 @@ def train(
     Ctrl-C ends the loop and returns the history. So does a loss that is NaN or infinite, with a
     warning, and with the parameters as they were when it first went wrong.
     """
-    from tqdm.auto import tqdm
-
     history = History()
 
     def steps() -> Iterator[float]:
@@ -116,11 +114,10 @@ def train(
     running = steps()
     try:
         atomic(next)(running, None)  # a call that fails its first step has added no ops
-        total = epochs * history.steps_per_epoch
-        with tqdm(total=total, initial=len(history), unit="step", disable=not progress) as bar:
-            for value in running:
-                bar.set_postfix_str(f"loss {value:.4g}", refresh=False)
-                bar.update()
+        if progress:
+            _follow(running, len(history), epochs * history.steps_per_epoch)
+        for _ in running:  # without a bar, nothing has taken the steps yet
+            pass
     except KeyboardInterrupt:
         history.stopped = "interrupted"
     if history and not math.isfinite(history[-1]):
@@ -131,6 +128,15 @@ def train(
             stacklevel=3,
         )
     return history
+
+
+def _follow(losses: Iterator[float], done: int, total: int) -> None:
+    from tqdm.auto import tqdm
+
+    with tqdm(total=total, initial=done, unit="step") as bar:
+        for loss in losses:
+            bar.set_postfix_str(f"loss {loss:.4g}", refresh=False)
+            bar.update()
 
 
 def _update_for(loss: Variable, optimizer: Any) -> Variable:

@@ -82,3 +82,10 @@ def test_minimize_inside_a_step_is_refused():
     program, loss, _ = model()
     with program, pytest.raises(fl.Error, match="inside a step"):
         fl.recurrent(lambda _, h: (SGD(0.1).minimize(loss), h), fl.arange(2), 0.0)
+
+
+def test_numpy_scalars_are_settings_like_any_other(tmp_path):
+    program, loss, _ = model()
+    update = Adam(np.float32(0.5), clip_norm=np.int64(2)).minimize(loss)
+    assert Adam(0.5, clip_norm=2).minimize(loss) is update
+    fl.save(program, tmp_path / "model")

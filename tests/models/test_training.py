@@ -49,6 +49,7 @@ def test_each_epoch_has_every_row_once_in_a_seeded_order():
 
 
 def test_the_bar_shows_the_loss_and_the_history_has_each_step(capsys):
+    pytest.importorskip("tqdm")
     history = fl.train(Adam(0.1).minimize(model()), FEED, epochs=30, batch_size=5)
     assert len(history) == 60 and len(history.epochs) == 30 and history.stopped is None
     assert history.epochs[-1] < history.epochs[0] / 4
