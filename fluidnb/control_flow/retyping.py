@@ -5,9 +5,10 @@ The step is called only once, before that dtype is known, so its block is mended
 
 from collections.abc import Sequence
 
+from fluidnb.control_flow.loop import Loop, LoopDef
+from fluidnb.control_flow.nesting import captured
 from fluidnb.program import Block, DType, Operator, Type, Variable
-from fluidnb.program.copying import substitute
-from fluidnb.program.source import Source, user_line
+from fluidnb.program.source import user_line
 from fluidnb.program.variable import Variables
 from fluidnb.registry import builtin_ops
 
@@ -21,7 +22,7 @@ def settle_states(block: Block, following: Sequence[Variable]) -> None:
     # Widening one state can widen another's next value, so narrowing comes last.
     while widened := [s for s, new in unsettled.items() if not new.weak and new.dtype >= s.dtype]:
         for state in widened:
-            _widen(block, state, unsettled.pop(state).dtype)
+            _Widening(state, unsettled.pop(state).dtype)
     for place, state in enumerate(block.inputs):
         if state in unsettled and unsettled[state].dtype < state.dtype:
             _narrow(block, place, unsettled[state].dtype)
@@ -35,39 +36,78 @@ def _narrow(block: Block, place: int, dtype: DType) -> None:
     block.ops.insert(0, Operator(block, _CAST, [state], [wide], {"dtype": wide.dtype}, user_line()))
 
 
-def _widen(block: Block, state: Variable, dtype: DType) -> None:
-    """Promote where the state was rounded to meet a narrower input, and all that follows."""
-    before = {state: state.dtype}
-    state.dtype, state.weak = dtype, False
-    ops, block.ops[:] = list(block.ops), []
-    for op in ops:
-        if not before.keys().isdisjoint(op.inputs):
-            if op.definition is _CAST:
-                promotes = op.outputs[0].weak  # otherwise the user asked for that dtype
-                op.attrs = {"dtype": dtype} if promotes else op.attrs
-            else:
-                fixed = op.blocks or op.body or op.definition.promote == "none"
-                promotes = not fixed and op.attrs.get("dtype") is None
-                promotes &= all(v.dtype <= dtype for v in op.inputs if v.is_float)
-                floats = [v for v in op.inputs if v.is_float]
-                _convert(op, {v: dtype if promotes else before.get(v, v.dtype) for v in floats})
-            for output in op.outputs if promotes else ():
-                if output.is_float and output.dtype <= dtype:
-                    before[output] = output.dtype
-                    output.dtype, output.weak = dtype, False
-        block.ops.append(op)
+class _Widening:
+    """Promotes where a state was rounded to meet a narrower input, and all that follows from it."""
+
+    def __init__(self, state: Variable, dtype: DType) -> None:
+        self.dtype = dtype
+        self.before: dict[Variable, DType] = {}  # the dtype that each promoted variable had
+        self._promote(state)
+        self._block(state.block)
+
+    def _promote(self, variable: Variable) -> None:
+        if variable.is_float and variable.dtype <= self.dtype:
+            self.before[variable] = variable.dtype
+            variable.dtype, variable.weak = self.dtype, False
+
+    def _block(self, block: Block) -> None:
+        ops, block.ops[:] = list(block.ops), []
+        for op in ops:
+            if not self.before.keys().isdisjoint(op.inputs):
+                self._nested(op) if op.blocks else self._operator(op)
+            block.ops.append(op)
+
+    def _operator(self, op: Operator) -> None:
+        if op.definition is _CAST:
+            if op.outputs[0].weak:  # otherwise the user asked for that dtype
+                self._promote(op.outputs[0])
+                op.attrs = {"dtype": op.outputs[0].dtype}
+        elif (
+            op.body is not None
+            or op.definition.promote == "none"
+            or op.attrs.get("dtype") is not None
+            or any(v.is_float and v.dtype > self.dtype for v in op.inputs)
+        ):
+            op.inputs = Variables(self._as_before(op.inputs, op.block, op))
+        else:
+            inputs = [_cast(op.block, v, self.dtype, op) if v.is_float else v for v in op.inputs]
+            op.inputs = Variables(inputs)
+            for output in op.outputs:
+                self._promote(output)
+
+    def _nested(self, op: Operator) -> None:
+        """A condition's results follow its branches'. An inner loop keeps its own types."""
+        for block in op.blocks:
+            self._block(block)
+        if isinstance(op.definition, LoopDef):
+            loop = Loop(op)
+            operands = [
+                *loop.initial,
+                *loop.sequences,
+                *([] if loop.limit is None else [loop.limit]),
+            ]
+            loop.step.outputs = self._as_before(loop.step.outputs, loop.step, op)
+        else:
+            operands = [op.inputs[0]]
+            for place, output in enumerate(op.outputs):
+                if any(branch.outputs[place] in self.before for branch in op.blocks):
+                    self._promote(output)
+                    for branch in op.blocks:
+                        result = _cast(branch, branch.outputs[place], output.dtype, op)
+                        branch.outputs[place] = result
+        op.inputs = Variables([*self._as_before(operands, op.block, op), *captured(op.blocks)])
+
+    def _as_before(
+        self, variables: Sequence[Variable], block: Block, op: Operator
+    ) -> list[Variable]:
+        return [_cast(block, v, self.before.get(v, v.dtype), op) for v in variables]
 
 
-def _convert(op: Operator, dtypes: dict[Variable, DType]) -> None:
-    casts = {v: _cast(op.block, v, to, op.source) for v, to in dtypes.items() if v.dtype != to}
-    op.inputs = Variables(casts.get(v, v) for v in op.inputs)
-    for inner in op.blocks:
-        substitute(inner, casts)
-
-
-def _cast(block: Block, variable: Variable, dtype: DType, source: Source) -> Variable:
+def _cast(block: Block, variable: Variable, dtype: DType, op: Operator) -> Variable:
+    if variable.dtype == dtype:
+        return variable
     if variable.kind == "constant" and variable.weak:
         return block.add_constant(variable.stored, dtype)
     (result,) = block.add_results("cast", [Type(variable.shape, dtype)])
-    block.append(_CAST, [variable], [result], {"dtype": dtype}, source)
+    block.append(_CAST, [variable], [result], {"dtype": dtype}, op.source)
     return result

@@ -161,6 +161,9 @@ class Variable:
     var, std, swapaxes = _method("var"), _method("std"), _method("swapaxes")
     argmax, argmin = _method("argmax"), _method("argmin")
     any, all, dot = _method("any"), _method("all"), _method("dot")
+    take, repeat, round = _method("take"), _method("repeat"), _method("round")
+    argsort, cumprod = _method("argsort"), _method("cumprod")
+    diagonal, trace = _method("diagonal"), _method("trace")
     ravel = flatten = _method("ravel")
 
     def __eq__(self, other: object) -> Any:

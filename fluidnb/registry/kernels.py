@@ -10,10 +10,21 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from fluidnb.program import Attrs, Block, Error, Operator, Program, Scratch, Type, Variable, hooks
-from fluidnb.program.dims import names_in
+from fluidnb.program import (
+    Array,
+    Attrs,
+    Block,
+    Error,
+    Operator,
+    Program,
+    Scratch,
+    Type,
+    Variable,
+    hooks,
+)
+from fluidnb.program.dims import evaluate, names_in
 from fluidnb.registry.operands import adopted_float, as_variable
-from fluidnb.registry.probing import probe
+from fluidnb.registry.probing import Probe, Sizes, probe
 
 if TYPE_CHECKING:
     from fluidnb.registry.definition import OpDef
@@ -121,8 +132,39 @@ def _inspect_users_kernel(
         return Inspection(declared, traced.multiple, None, seen.error if seen.broken else None)
     if not seen.fits(declared):
         return Inspection(seen.types, seen.multiple, None)
-    is_pure = not _may_differ(definition.kernel, set())
-    return Inspection(declared, traced.multiple, traced.body if is_pure else None)
+    is_faithful = not _may_differ(definition.kernel, set()) and _agrees(traced.body, seen)
+    return Inspection(declared, traced.multiple, traced.body if is_faithful else None)
+
+
+def _agrees(body: Block, seen: Probe) -> bool:
+    """Whether a trace gives the kernel's values: an op may differ from its NumPy namesake."""
+    try:
+        with np.errstate(all="ignore"):
+            return all(
+                np.allclose(found, expected, rtol=1e-4, atol=1e-6, equal_nan=True)
+                for samples, (sizes, results) in zip(seen.samples, seen.runs, strict=False)
+                for found, expected in zip(_compute(body, samples, sizes), results, strict=True)
+            )
+    except Exception:  # then the kernel runs as it is, which is always right
+        return False
+
+
+def _compute(body: Block, arrays: Sequence[Array], sizes: Sizes) -> list[Array]:
+    values = dict(zip(body.inputs, arrays, strict=True))
+
+    def read(variables: Sequence[Variable]) -> list[Array]:
+        return [v.value if v.kind == "constant" else values[v] for v in variables]
+
+    for op in body.ops:
+        if op.definition.primitive and op.definition.kernel:
+            attrs = {name: evaluate(value, sizes) for name, value in op.attrs.items()}
+            results = [np.asarray(op.definition.kernel(np, *read(op.inputs), **attrs))]
+        else:
+            inner = inspect_kernel(op.definition, op.inputs, op.attrs, body.program).body
+            assert inner is not None
+            results = _compute(inner, read(op.inputs), sizes)
+        values.update(zip(op.outputs, results, strict=True))
+    return read(body.outputs)
 
 
 def _is_closed(body: Block) -> bool:

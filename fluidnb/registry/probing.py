@@ -40,6 +40,7 @@ class Probe:
     error: Callable[[], Error] | None = None
     broken: bool = False  # it would fail on any values, not only on the samples
     runs: list[tuple[Sizes, list[Array]]] = field(default_factory=list)
+    samples: list[list[Array]] = field(default_factory=list)  # the inputs of each run
 
     def fits(self, types: Sequence[Type]) -> bool:
         return all(
@@ -58,6 +59,7 @@ def probe(definition: OpDef, inputs: Sequence[Variable], attrs: Attrs, dtype: DT
         assert definition.kernel is not None
         random = np.random.default_rng(seed)
         samples = [_sample(v, sizes, random, repeats=seed == 1) for v in inputs]
+        result.samples.append([sample.copy() for sample in samples])
         settings = {name: evaluate(value, sizes) for name, value in attrs.items()}
         with Scratch(), np.errstate(all="ignore"):
             outputs = definition.kernel(np, *samples, **settings)

@@ -46,10 +46,11 @@ def load(path: str | os.PathLike[str]) -> Program:
     """
     path = _as_path(path)
     try:
-        with path.open("rb") as file:
+        with path.open("rb", buffering=0) as file:
             content = file.read(len(MAGIC))
-            if content == MAGIC:
-                content += file.read()
+            if content == MAGIC:  # any other file is refused unread
+                file.seek(0)
+                content = file.readall()
     except (OSError, ValueError) as cause:
         raise FileError(f"Cannot read {path}: {_reason(cause)}.", "Check the path.") from cause
     try:

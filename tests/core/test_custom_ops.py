@@ -150,6 +150,16 @@ def test_tracing_never_freezes_what_a_kernel_reads_or_tests(program):
     assert run(scaled, {"x": [5]}) == 15
 
 
+def test_a_trace_that_gives_other_values_is_not_used(program):
+    @fl.op
+    def aliased(xp, x):
+        doubled = same = x * 1
+        doubled *= 2  # an array changes in place, a variable does not
+        return doubled + same
+
+    assert run(aliased(fl.data("x", (1,))), {"x": [1]}) == 4
+
+
 def test_a_kernel_may_write_into_its_input_and_keep_its_output(program):
     kept = np.zeros(2, "float32")
 

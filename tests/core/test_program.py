@@ -123,6 +123,17 @@ def test_numpys_functions_add_ops(program):
         np.cbrt(x)
 
 
+def test_methods_follow_numpys(program):
+    array = normal(3, 3)
+    x = fl.data("x", (3, 3), "float64")
+    calls = dict.fromkeys(["sum", "max", "std", "cumprod", "argsort", "argmin", "take"], (1,))
+    calls |= {"repeat": (2, 0), "round": (1,), "diagonal": (), "trace": (), "flatten": ()}
+    calls |= {"reshape": (1, -1), "transpose": (1, 0), "swapaxes": (0, 1), "clip": (0, 1)}
+    for name, arguments in calls.items():
+        found = run(getattr(x, name)(*arguments), {"x": array})
+        np.testing.assert_allclose(found, getattr(array, name)(*arguments), strict=True)
+
+
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
 def test_what_has_no_dtype_of_its_own_adopts_the_float_variables(program, dtype):
     fl.data("unrelated", (), "float64")

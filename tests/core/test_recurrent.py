@@ -257,7 +257,8 @@ def test_a_float64_state_is_not_rounded_to_float32_inputs(program, declared_firs
         weights("w", 4, 2)
 
     def step(x_t, h):
-        return twice(fl.tanh((fl.concatenate([x_t, h], 1) * 0.1) @ weights("w", 4, 2)))
+        both = fl.cond(True, lambda: fl.concatenate([x_t, h], 1), lambda: fl.zeros((2, 4), "f4"))
+        return twice(fl.tanh((both * 0.1) @ weights("w", 4, 2)))
 
     _, last = fl.recurrent(step, x, fl.zeros((2, 2)), lengths)
     feed, expected = {"x": normal(3, 2, 2).astype("float32")}, np.zeros((2, 2))
