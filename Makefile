@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: lab test lint lint-js bench
+.PHONY: lab test lint lint-js peers bench
 
 lab: .venv/.base
 	$(BIN)/fluidnb lab
@@ -20,6 +20,9 @@ lint-js:
 	npm install --no-package-lock --no-audit --no-fund
 	npm run check
 
+# PyTorch, JAX, nbgrader and Dask, for the tests and benchmarks that use them.
+peers: .venv/.peers
+
 bench: .venv/.dev
 	$(BIN)/python -m benchmarks
 
@@ -30,7 +33,14 @@ $(BIN)/python:
 	$(BIN)/python -m pip install --quiet --editable .
 	touch $@
 
-# `make .venv/.peers` adds PyTorch and JAX, for the tests and benchmarks that compare with them.
-.venv/.dev .venv/.peers: .venv/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+.venv/.dev: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	touch $@
+
+# nbgrader would add its own menus to every JupyterLab of this environment.
+.venv/.peers: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[peers]"
+	$(BIN)/jupyter-labextension disable --level=sys_prefix @jupyter/nbgrader
+	for part in formgrader assignment_list course_list validate_assignment; do \
+		$(BIN)/jupyter-server extension disable --sys-prefix nbgrader.server_extensions.$$part; done
 	touch $@

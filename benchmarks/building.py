@@ -88,7 +88,7 @@ def lstm_fluidnb():
         step = lstm_step(fl.tanh, fl.sigmoid, lambda z: fl.split(z, 4, axis=1), *weights)
         outputs, _ = fl.recurrent(step, x, (fl.zeros(("batch", HIDDEN)),) * 2)
         gradients = [g for _, g in fl.append_backward(fl.sum(outputs))]
-    executor = fl.Executor()
+    executor = fl.Executor(backend="numpy")
     return lambda: executor.run(program, {"x": sequence}, gradients)
 
 
@@ -163,7 +163,7 @@ def arrays_fluidnb(x, backward):
         w = fl.parameter("w", value=1.1) if backward else None
         y = tanh_chain(fl.tanh, fl.data("x", ("n",)), w)
     fetches = fl.gradients(y.sum(), [w]) if backward else [y]
-    executor = fl.Executor()
+    executor = fl.Executor(backend="numpy")
     executor.plan(program, fetches)
     tracemalloc.start()
     executor.run(program, {"x": x}, fetches)

@@ -1,18 +1,18 @@
-"""One Adam step of each book model, on the NumPy path beside PyTorch eager."""
+"""One Adam step of each book model, on both back ends beside PyTorch eager."""
 
 import sys
 
 import fluidnb as fl
 from benchmarks.book import MODELS
 from benchmarks.harness import peer, print_table
-from benchmarks.ops import compared, settle_allocator
+from benchmarks.ops import BACKENDS, COLUMNS, compared, settle_allocator
 
 # Small enough that neither side fits its one batch, which would fill it with slow denormals.
 RATE = 1e-6
 
 
-def ours(model):
-    update, executor = fl.optimizer.Adam(RATE).minimize(model.loss), fl.Executor()
+def ours(model, backend):
+    update, executor = fl.optimizer.Adam(RATE).minimize(model.loss), fl.Executor(backend=backend)
     return lambda: executor.run(model.program, model.feed, [update])
 
 
@@ -36,13 +36,13 @@ def _rows(names):
     for name in names:
         row = [name]
         for model in (MODELS[name]("small"), MODELS[name]("large")):
-            row += compared(ours(model), *[theirs(torch, name, model)] if torch else [])
+            runs = [ours(model, backend) for backend in BACKENDS]
+            row += compared(runs, torch and theirs(torch, name, model))
         yield row
 
 
 def main(names=MODELS):
-    header = ["Model", "Small", "PyTorch", "Ratio", "Large", "PyTorch", "Ratio"]
-    print_table("The book's models, one Adam step, float32, NumPy path", header, _rows(names))
+    print_table("The book's models, one Adam step, float32", ["Model", *COLUMNS], _rows(names))
 
 
 if __name__ == "__main__":

@@ -116,7 +116,7 @@ def _inputs(shapes):
     }
 
 
-def ours(expression, arrays):
+def ours(expression, arrays, backend):
     """A function that gives the output and every float input's gradient, and its upstream."""
     with fl.Program() as program:
         inputs = {name: fl.data(name, a.shape, a.dtype) for name, a in arrays.items()}
@@ -124,7 +124,7 @@ def ours(expression, arrays):
         total = fl.sum(y * fl.data("dy", y.shape))  # never fetched, so never computed
     fetches = [y, *fl.gradients(total, [v for v in inputs.values() if v.is_float])]
     feed = arrays | {"dy": np.random.default_rng(1).standard_normal(y.shape, "float32")}
-    executor = fl.Executor()
+    executor = fl.Executor(backend=backend)
     return lambda: executor.run(program, feed, fetches), feed["dy"]
 
 
@@ -142,10 +142,16 @@ def theirs(torch, expression, arrays, dy):
     return run
 
 
-def compared(*runs):
-    """Our time, PyTorch's if it is installed, and their ratio."""
-    mine, other = (*side_by_side(*runs), None)[:2]
-    return duration(mine), duration(other), f"{mine / other:.2f}" if other else "-"
+BACKENDS = ("numpy", "compiled") if peer("llvmlite") else ("numpy",)
+COLUMNS = [f"{size}: {what}" for size in ("Small", "Large") for what in ("PyTorch", *BACKENDS)]
+
+
+def compared(mine, other):
+    """PyTorch's time, then each back end's as a multiple of it; without PyTorch, just times."""
+    if other is None:
+        return "-", *map(duration, side_by_side(*mine))
+    theirs, *times = side_by_side(other, *mine)
+    return duration(theirs), *(f"{seconds / theirs:.2f}x" for seconds in times)
 
 
 def settle_allocator():
@@ -162,14 +168,13 @@ def _rows(names):
         row = [name]
         for size in (0, 1):
             arrays = _inputs({key: both[size] for key, both in shapes.items()})
-            run, dy = ours(expression, arrays)
-            row += compared(run, *[theirs(torch, twin, arrays, dy)] if torch else [])
+            runs, (dy, *_) = zip(*(ours(expression, arrays, b) for b in BACKENDS), strict=True)
+            row += compared(runs, torch and theirs(torch, twin, arrays, dy))
         yield row
 
 
 def main(names=CASES):
-    header = ["Op", "Small", "PyTorch", "Ratio", "Large", "PyTorch", "Ratio"]
-    print_table("Ops, forward and backward, float32, NumPy path", header, _rows(names))
+    print_table("Ops, forward and backward, float32", ["Op", *COLUMNS], _rows(names))
 
 
 if __name__ == "__main__":

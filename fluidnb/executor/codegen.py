@@ -4,7 +4,7 @@ The source holds only generated names. Kernels, constants and attributes reach i
 so no text from a user or a file is ever compiled.
 """
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from types import ModuleType, TracebackType
@@ -12,7 +12,8 @@ from typing import Any
 
 from fluidnb.control_flow import Loop, LoopDef
 from fluidnb.executor import runtime
-from fluidnb.executor.builder import TAP
+from fluidnb.executor.fusion.regions import REGION
+from fluidnb.executor.lowering import TAP
 from fluidnb.executor.memory import MemoryPlan
 from fluidnb.program import Block, Operator, Variable
 from fluidnb.program.dims import evaluate, names_in
@@ -20,24 +21,48 @@ from fluidnb.registry.kernels import freeze
 
 
 class Function:
-    """`run(inputs, sizes, settings, counter, taps)` gives the values of the block's outputs."""
+    """`run(inputs, sizes, settings, counter, taps)` gives the values of the block's outputs.
 
-    def __init__(self, block: Block, xp: ModuleType) -> None:
-        self.memory = MemoryPlan(block, block.outputs)
-        writer = _Writer(xp)
+    With `timer`, each op is followed by a call `timer(op)`.
+    """
+
+    def __init__(
+        self, block: Block, xp: ModuleType, timer: Callable[[Operator], None] | None = None
+    ) -> None:
+        memory = MemoryPlan(block, block.outputs)
+        writer = _Writer(xp, timer)
         with writer.nested("def run(inputs, sizes, settings, counter, taps):"):
             writer.line(f"[{', '.join(map(writer.assign, block.inputs))}] = inputs")
             unpacking = len(writer.lines)
             writer.line("")
-            writer.block(block, self.memory)
+            writer.block(block, memory)
             writer.line(f"return [{', '.join(map(writer.name, block.outputs))}]")
         writer.lines[unpacking] += f"[{', '.join(writer.setting_names.values())}] = settings"
         self.source = "\n".join(writer.lines)
-        self.settings = tuple(writer.settings)  # attributes to evaluate for each run's sizes
         self.overwrites = writer.overwrites
+        # The results to copy before they leave: they may be views, inputs, or NumPy's scalars.
+        self.shared = [
+            place
+            for place, v in enumerate(block.outputs)
+            if not memory.is_private(v) or not (v.shape or v in writer.from_regions)
+        ]
+        self.calls_numpy = any(
+            op.definition is not REGION and not op.definition.view for op in block.ops
+        )
+        self._settings = tuple(writer.settings)  # attributes that depend on the named sizes
+        self._evaluated: tuple[Mapping[str, int] | None, Any] = (None, ())
         self._places = writer.places
         exec(compile(self.source, "<fluidnb plan>", "exec"), writer.globals)
-        self.run = writer.globals.pop("run")
+        self.run: Callable[..., list[Any]] = writer.globals.pop("run")
+
+    def settings_for(self, sizes: Mapping[str, int], missing: Callable[[str], Exception]) -> Any:
+        last, settings = self._evaluated
+        if sizes != last:
+            for name in names_in(self._settings):
+                if name not in sizes:
+                    raise missing(name)
+            _, settings = self._evaluated = sizes, evaluate(self._settings, sizes)
+        return settings
 
     def locate(self, traceback: TracebackType | None) -> tuple[Operator | None, list[int]]:
         """The user's op that was running when an exception rose, and the loops' time steps."""
@@ -51,8 +76,9 @@ class Function:
 
 
 class _Writer:
-    def __init__(self, xp: ModuleType) -> None:
-        self.xp = xp
+    def __init__(self, xp: ModuleType, timer: Callable[[Operator], None] | None) -> None:
+        self.xp, self._timer = xp, timer
+        self.from_regions: set[Variable] = set()
         self.globals: dict[str, Any] = {"xp": xp, "evaluate": evaluate, "runtime": runtime}
         self.lines: list[str] = []
         self.places: list[tuple[Operator | None, int]] = []
@@ -111,14 +137,16 @@ class _Writer:
     ) -> None:
         """`stores` are lines that copy a value away as soon as it exists."""
         self.overwrites |= memory.overwrites
+        makers = {v: op for op in block.ops for v in op.outputs} if stores else {}
         waiting: dict[Operator | None, list[tuple[Variable, str]]] = {}
         for variable, text in stores:
-            maker = variable.op if variable.block is block else None
-            waiting.setdefault(maker, []).append((variable, text))
+            waiting.setdefault(makers.get(variable), []).append((variable, text))
         for place, op in enumerate([None, *block.ops], -1):
             if op is not None:
                 self._op = op
                 self._operator(op, memory.overwrites.get(op))
+                if self._timer:
+                    self.line(f"{self._global(self._timer)}({self._global(op)})")
             for variable, text in waiting.get(op, ()):
                 self.line(text.format(self.name(variable)))
             if dead := [self._names[v] for v in memory.frees.get(place, ())]:
@@ -134,6 +162,12 @@ class _Writer:
         results = ", ".join(map(self.assign, op.outputs))
         if definition is TAP:
             self.line(f"{results} = taps[{op.attrs['tap']}](({self._steps()}), {arguments[0]})")
+        elif definition is REGION:
+            counter = f"(*counter, {self._steps()})" if self._depth else "counter"
+            region = self._global(op.attrs["run"])
+            self.from_regions.update(op.outputs)
+            self.line(f"[{results}] = {region}(sizes, {counter}, {', '.join(arguments)})")
+            return
         elif not definition.primitive:
             kernel = self._global(partial(runtime.call_users_kernel, self.xp, op))
             self.line(f"[{results}] = {kernel}(sizes, {', '.join(arguments)})")

@@ -6,11 +6,16 @@ from functools import lru_cache, partial
 from typing import Any
 
 from fluidnb import ops
+from fluidnb.executor.codegen import Function
 from fluidnb.executor.devices import Device, find_device
-from fluidnb.executor.feeding import Feed, read_feed
+from fluidnb.executor.feeding import Fed, Feed, read_feed
+from fluidnb.executor.inspection import Profile, lowered_program, profile
 from fluidnb.executor.lowering import Options
 from fluidnb.executor.plan import Plan, needed_ops
-from fluidnb.program import Array, FeedError, Program, Variable
+from fluidnb.executor.runtime import LeaveToNumpy
+from fluidnb.executor.tiering import can_compile, count_work, has_compiler, is_hot
+from fluidnb.ops.shapes import require_choice
+from fluidnb.program import Array, DeviceError, FeedError, Program, Variable
 from fluidnb.program.program import require_visible
 from fluidnb.program.types import to_host
 from fluidnb.program.variable import Variables
@@ -20,11 +25,20 @@ _PLANS_PER_PROGRAM = 64
 
 
 class Executor:
-    """Runs programs on NumPy (`device="cpu"`) or on CuPy (`"cuda"`, `"cuda:1"`)."""
+    """Runs programs on the CPU (`device="cpu"`) or through CuPy (`"cuda"`, `"cuda:1"`).
 
-    def __init__(self, device: str = "cpu") -> None:
-        self.device = device
+    On the CPU, `backend="auto"` starts on NumPy at once and compiles what proves hot. "numpy" is
+    the plain reference path, and "compiled" compiles before the first run.
+    """
+
+    def __init__(self, device: str = "cpu", backend: str = "auto") -> None:
+        require_choice("backend", backend, "auto", "numpy", "compiled")
+        self.device, self.backend = device, backend
         self._device = find_device(device)
+        if self._device.number is not None and backend != "auto":
+            raise DeviceError(f'backend="{backend}" is for the CPU; on "{device}", CuPy runs.')
+        if backend == "compiled" and not has_compiler():
+            raise DeviceError('backend="compiled" needs llvmlite.', "Run `pip install llvmlite`.")
 
     def run(
         self,
@@ -40,18 +54,62 @@ class Executor:
         """
         plan = self.plan(program, fetch_list, training)
         fed = read_feed(program, feed)
-        xp, tracked, writes = self._device.xp, plan.lowered.tracked, plan.lowered.writes
-        averages: dict[Variable, Any] = {}
-        taps = [partial(_track, self._device, averages, *entry) for entry in tracked]
-        with self._device.active():
-            values = plan.run(fed, taps)
-            for place, value in enumerate(values):
-                values[place] = xp.asarray(value) if plan.is_private(place) else xp.array(value)
-            count = len(values) - len(writes)
-            results = [to_host(value) for value in values[:count]]
-        _store([*zip(writes, values[count:], strict=True), *averages.items()])
-        program.runs += plan.is_random
+        if self._device.number is not None:
+            with self._device.active():
+                return self._run(plan, fed, plan.function)
+        if self.backend == "compiled" or (self.backend == "auto" and is_hot(plan)):
+            try:
+                return self._run(plan, fed, plan.compiled(fed))
+            except LeaveToNumpy:
+                pass
+        results = self._run(plan, fed, plan.function)
+        if self.backend == "auto":
+            count_work(plan, fed)
         return results
+
+    def _run(self, plan: Plan, fed: Fed, function: Function) -> list[Array]:
+        device, lowered = self._device, plan.lowered
+        averages: dict[Variable, Any] = {}
+        taps = [partial(_track, device, averages, *entry) for entry in lowered.tracked]
+        values = plan.run(fed, taps, function=function)
+        for place in function.shared:
+            values[place] = device.xp.array(values[place])
+        count = len(values) - len(lowered.writes)
+        results = values[:count] if device.number is None else [*map(to_host, values[:count])]
+        _store([*zip(lowered.writes, values[count:], strict=True), *averages.items()])
+        plan.program.runs += plan.is_random
+        return results
+
+    def profile(
+        self,
+        program: Program,
+        feed: Feed | None = None,
+        fetch_list: Iterable[Variable | str] | None = None,
+        training: bool | None = None,
+    ) -> Profile:
+        """Time a warm run, op by op; compiled code does several at once. Nothing is updated."""
+        plan, fed = self.plan(program, fetch_list, training), read_feed(program, feed)
+        with self._device.active():
+            try:
+                return profile(plan, fed, self._compiles(plan))
+            except LeaveToNumpy:
+                return profile(plan, fed, compiled=False)
+
+    def lowered(
+        self,
+        program: Program,
+        feed: Feed | None = None,
+        fetch_list: Iterable[Variable | str] | None = None,
+        training: bool | None = None,
+    ) -> Program:
+        """What a warm run executes, as a program to display: fused, hoisted and in place."""
+        plan, fed = self.plan(program, fetch_list, training), read_feed(program, feed)
+        with self._device.active():
+            return lowered_program(plan, fed, self._compiles(plan))
+
+    def _compiles(self, plan: Plan) -> bool:
+        """Whether the plan ends up compiled."""
+        return self.backend == "compiled" or (self.backend == "auto" and can_compile(plan))
 
     def plan(
         self,

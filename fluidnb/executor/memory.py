@@ -8,6 +8,7 @@ list of such ops. Feeds, parameters and constants are never the run's own.
 from collections import Counter
 from collections.abc import Sequence
 
+from fluidnb.executor.fusion.regions import REGION
 from fluidnb.program import Block, Operator, Variable
 
 
@@ -24,9 +25,9 @@ class MemoryPlan:
                     last_use[variable] = place
             if op.definition.view:
                 self._base[op.outputs[0]] = self.base(op.inputs[0])
-            elif op.definition.primitive:
-                self._owned.add(op.outputs[0])
-            elif op.definition.builtin:  # a user's kernel gets copies
+            elif op.definition.primitive or op.definition is REGION:
+                self._owned.update(op.outputs)
+            elif op.definition.builtin or op.definition.opaque:  # a user's kernel gets copies
                 lent.update(map(self.base, op.inputs))
         self._returned = Counter(map(self.base, results))
         self._owned -= lent

@@ -1,19 +1,26 @@
-"""A plan: what some fetches need, lowered and compiled once, then run on any feed."""
+"""A plan: what some fetches need, lowered and turned into code once, then run on any feed."""
 
+import threading
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 
 from fluidnb.executor.codegen import Function
+from fluidnb.executor.cost import numpy_cost
 from fluidnb.executor.devices import CPU, Device
 from fluidnb.executor.feeding import Fed, data_of
 from fluidnb.executor.lowering import Options, Tap, lower
-from fluidnb.program import Error, FeedError, Operator, Program, RunError, Variable
-from fluidnb.program.dims import evaluate, names_in
+from fluidnb.executor.runtime import LeaveToNumpy
+from fluidnb.program import Block, Error, FeedError, Operator, Program, RunError, Variable
+from fluidnb.program.journal import collector_paused
 from fluidnb.program.liveness import live_ops
 from fluidnb.registry.definition import Epoch
 from fluidnb.registry.rules import require_fresh
+
+_NOTHING = nullcontext()
 
 
 def needed_ops(program: Program, variables: Sequence[Variable]) -> list[Operator]:
@@ -27,6 +34,7 @@ def needed_ops(program: Program, variables: Sequence[Variable]) -> list[Operator
 
 
 class Plan:
+    @collector_paused()
     def __init__(
         self, program: Program, fetches: Sequence[Variable], options: Options, device: Device = CPU
     ) -> None:
@@ -36,18 +44,22 @@ class Plan:
         self._passes = {op.backward for op in (*needed, *inner) if op.backward is not None}
         self._checked_at = -1
         self.require_fresh()
-        self.lowered = lower(program, needed, fetches, options)
+        self.lower = partial(lower, program, needed, fetches, options)
+        self.lowered = self.lower()
         block = self.lowered.block
         with device.active():
             self.function = Function(block, device.xp)
         self.leaves = [v.origin for v in block.inputs if v.origin is not None]
         self._dtypes = [v.dtype for v in block.inputs] if options.double else None
         lowered_ops = list(block.walk())
+        self.primitives = len(lowered_ops)
         self.is_random = any(
             op.definition.primitive and op.definition.is_random for op in lowered_ops
         )
-        self._sizes = [*dict.fromkeys(names_in(self.function.settings))]
-        self._settings: tuple[dict[str, int] | None, Any] = (None, ())
+        self.work = 0.0  # that NumPy has done for it, in estimated nanoseconds
+        self._compiled: Function | None = None
+        self._lock = threading.Lock()
+        self._cost = lru_cache(64)(lambda *sizes: numpy_cost(block.ops, dict(sizes)))
 
     def require_fresh(self) -> None:
         if self._checked_at != (epoch := Epoch.value):
@@ -55,47 +67,65 @@ class Plan:
                 require_fresh(backward)
             self._checked_at = epoch
 
+    def cost(self, fed: Fed) -> float:
+        return self._cost(*fed.sizes.items())
+
+    def compiled(self, fed: Fed) -> Function:
+        """The same computation as native code. It is made once, and serves all sizes."""
+        if self._compiled is None:
+            with self._lock, collector_paused():
+                self._compiled = self._compiled or Function(self.fused(fed), np)
+        return self._compiled
+
+    def fused(self, fed: Fed) -> Block:
+        """The lowered program, with a region op for each compiled part."""
+        from fluidnb.executor.native.compiling import compile_regions  # LLVM loads only now
+
+        self.inputs(fed)  # a missing feed or size is the user's first concern
+        self.function.settings_for(fed.sizes, self._missing_size)
+        block = self.lower().block
+        compile_regions(block, fed.sizes)
+        return block
+
+    def inputs(self, fed: Fed, stored: Mapping[Variable, Any] | None = None) -> list[Any]:
+        device, given = self.device, {**fed.arrays, **stored} if stored else fed.arrays
+        inputs = [given.get(leaf, leaf.stored) for leaf in self.leaves]
+        if device.number is not None or {*map(type, inputs)} != {np.ndarray}:
+            for place, leaf in enumerate(self.leaves):
+                if inputs[place] is None:
+                    raise self._missing_feed(fed)
+                own = leaf not in given
+                inputs[place] = device.resident(leaf) if own else device.xp.asarray(inputs[place])
+        if self._dtypes is not None:
+            inputs = [a.astype(t, copy=False) for a, t in zip(inputs, self._dtypes, strict=True)]
+        return inputs
+
     def run(
         self,
         fed: Fed,
         taps: Sequence[Tap] = (),
         stored: Mapping[Variable, Any] | None = None,
         number: int | None = None,
+        function: Function | None = None,
     ) -> list[Any]:
         """The fetches, then the writes, on the device. `stored` stands in for any leaves' values.
 
         `number` picks the run whose random numbers to draw; the default is the program's next.
-        The results may be views of each other and of the inputs, unless `is_private` says not.
+        The results may be views of each other and of the inputs, if the function's `shared` says.
         """
-        device = self.device
-        inputs = []
-        for leaf in self.leaves:
-            if stored and leaf in stored:
-                inputs.append(stored[leaf])
-            elif leaf.kind != "data":
-                inputs.append(device.resident(leaf))
-            elif leaf in fed.arrays:
-                inputs.append(device.xp.asarray(fed.arrays[leaf]))
-            else:
-                raise self._missing_feed(fed)
-        if self._dtypes is not None:
-            inputs = [a.astype(t, copy=False) for a, t in zip(inputs, self._dtypes, strict=True)]
-        sizes, settings = self._settings
-        if sizes != fed.sizes:
-            self._require_sizes(fed)
-            _, settings = self._settings = fed.sizes, evaluate(self.function.settings, fed.sizes)
+        function, inputs = function or self.function, self.inputs(fed, stored)
+        settings = function.settings_for(fed.sizes, self._missing_size)
         counter = self.program.seed, self.program.runs if number is None else number
         try:
-            with np.errstate(all="ignore"):
-                return self.function.run(inputs, dict(fed.sizes), settings, counter, taps)  # type: ignore[no-any-return]
+            with np.errstate(all="ignore") if function.calls_numpy else _NOTHING:
+                return function.run(inputs, dict(fed.sizes), settings, counter, taps)
+        except LeaveToNumpy:
+            raise
         except Exception as cause:
-            op, steps = self.function.locate(cause.__traceback__)
+            op, steps = function.locate(cause.__traceback__)
             if op is None:
                 raise
             raise _run_error(op, steps, cause) from cause
-
-    def is_private(self, place: int) -> bool:
-        return self.function.memory.is_private(self.lowered.block.outputs[place])
 
     def _missing_feed(self, fed: Fed) -> FeedError:
         missing = [v for v in self.leaves if v.kind == "data" and v not in fed.arrays]
@@ -106,16 +136,14 @@ class Plan:
             offenders=missing,
         )
 
-    def _require_sizes(self, fed: Fed) -> None:
-        for size in self._sizes:
-            if size not in fed.sizes:
-                holders = [f"`{v.name}`" for v in data_of(self.program) if size in v.shape]
-                raise FeedError(
-                    f"The fetches need the size `{size}`, but no data in the feed has it.",
-                    f"Feed {' or '.join(holders)}."
-                    if holders
-                    else "Check its spelling: a size's name must appear in some fl.data.",
-                )
+    def _missing_size(self, size: str) -> FeedError:
+        holders = [f"`{v.name}`" for v in data_of(self.program) if size in v.shape]
+        return FeedError(
+            f"The fetches need the size `{size}`, but no data in the feed has it.",
+            f"Feed {' or '.join(holders)}."
+            if holders
+            else "Check its spelling: a size's name must appear in some fl.data.",
+        )
 
 
 def _run_error(op: Operator, steps: Sequence[int], cause: Exception) -> RunError:

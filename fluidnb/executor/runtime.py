@@ -8,13 +8,14 @@ from fluidnb.program.source import definition_line
 
 
 def call_users_kernel(xp: Any, op: Operator, sizes: dict[str, int], *inputs: Any) -> list[Any]:
-    """Run a kernel that could not be traced. It gets copies, since it may write into them."""
+    """Run a kernel that could not be traced. A user's gets copies, as it may write into them."""
     kernel = op.definition.kernel
     assert kernel is not None
     attrs = {name: evaluate(value, sizes) for name, value in op.attrs.items()}
-    result = kernel(xp, *[xp.array(value) for value in inputs], **attrs)
+    taken = xp.asarray if op.definition.opaque else xp.array
+    result = kernel(xp, *map(taken, inputs), **attrs)
     # The kernel may keep what it returns and write into it on its next call.
-    arrays = [xp.array(a) for a in (result if isinstance(result, tuple | list) else [result])]
+    arrays = [taken(a) for a in (result if isinstance(result, tuple | list) else [result])]
     if len(arrays) != len(op.outputs):
         _refuse_result(op, f"{len(arrays)} output(s)", str(len(op.outputs)))
     decided = op.sizes_decided()
@@ -43,3 +44,7 @@ def refuse_to_go_on(limit: int) -> NoReturn:
         f"its test still holds after {limit:,} iterations, the limit",
         "Check that the body changes what the test reads, or raise `max_iterations`.",
     )
+
+
+class LeaveToNumpy(Exception):
+    """Compiled code met an empty array or an index out of range. NumPy runs it, or says why not."""

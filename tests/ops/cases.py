@@ -22,7 +22,7 @@ NAMES |= {"inf": np.inf, "nan": np.nan, "array": np.array}
 
 
 def run(program, feed, fetches, training=None):
-    return fl.Executor().run(program, feed, fetches, training)
+    return fl.Executor(backend="numpy").run(program, feed, fetches, training)
 
 
 def _several(result):

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from fluidnb.executor.simplifying import CAST, simplified
+from fluidnb.executor.lowering.simplifying import CAST, simplified
 from fluidnb.program import Array, Attrs, Block, DType, Operator, Program, Scratch, Type, Variable
 from fluidnb.program.dims import names_in
 from fluidnb.program.source import Source

@@ -11,7 +11,7 @@ from fluidnb.program import Attrs, Type, Variable
 from fluidnb.registry import OpDef, builtin_ops
 
 if TYPE_CHECKING:
-    from fluidnb.executor.builder import Builder
+    from fluidnb.executor.lowering.builder import Builder
 
 BROADCAST, CAST, RESHAPE, WHERE = (
     builtin_ops[name] for name in ("broadcast_to", "cast", "reshape", "where")

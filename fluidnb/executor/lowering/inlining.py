@@ -7,9 +7,11 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from fluidnb import ops
+from fluidnb.control_flow import LoopDef
 from fluidnb.control_flow.nesting import captured
-from fluidnb.executor.builder import TAP, Builder
-from fluidnb.executor.pruning import prune
+from fluidnb.executor.lowering.builder import TAP, Builder
+from fluidnb.executor.lowering.hoisting import hoist
+from fluidnb.executor.lowering.pruning import prune
 from fluidnb.program import Attrs, Block, DType, Operator, Program, Type, Variable
 from fluidnb.program.types import BOOL, FLOAT64
 from fluidnb.registry.kernels import inspect_kernel
@@ -138,7 +140,9 @@ class _Lowering:
         builder.origin = origin
         fixed = len(op.blocks[-1].inputs) + op.attrs.get("limited", "length" not in op.attrs)
         operands = [*inputs[:fixed], *captured(blocks)]
-        return builder.append(op.definition, operands, types, op.attrs, blocks)
+        outputs = builder.append(op.definition, operands, types, op.attrs, blocks)
+        is_loop = isinstance(op.definition, LoopDef)
+        return hoist(builder, builder.program.current_block.ops[-1]) if is_loop else outputs
 
     def _track(self, op: Operator, average: Variable, sample: Variable) -> None:
         state = average.origin

@@ -1,0 +1,136 @@
+"""For each framework, a model as a function that takes one step and returns the loss.
+
+With `train`, the step is Adam's; otherwise it computes the loss and every gradient.
+"""
+
+from types import SimpleNamespace
+
+RATE = 1e-6  # so that no side fits its one batch, which would fill it with slow subnormals
+
+
+def fluidnb(weights, data, loss, train, backend="auto", builtin=False):
+    import fluidnb as fl
+
+    def scan(step, x, states, hidden):
+        if builtin:
+            return fl.layers.lstm(x, hidden)[0]
+
+        def cell(x_t, h):
+            h = step(x_t, h)
+            return h[0], h
+
+        return fl.recurrent(cell, x, (fl.zeros(("batch", hidden)),) * states)[0]
+
+    xp = SimpleNamespace(
+        **{n: getattr(fl, n) for n in ("tanh", "sigmoid", "relu", "layer_norm", "attention")},
+        scan=scan,
+        chunks=lambda x, count: fl.split(x, count, -1),
+        conv=lambda x, kernel, bias: fl.conv2d(x, kernel, bias, padding=1),
+        pool=fl.max_pool2d,
+        cross_entropy=lambda logits, labels: fl.mean(fl.softmax_cross_entropy(logits, labels)),
+    )
+    with fl.Program() as program:
+        names = ("batch",) if "label" in data else ("time", "batch")
+        fed = {n: fl.data(n, (*names, *a.shape[len(names) :]), a.dtype) for n, a in data.items()}
+        total = loss(xp, {n: fl.parameter(n, value=a) for n, a in weights.items()}, fed)
+    if train:
+        fetches = [fl.optimizer.Adam(RATE).minimize(total)]
+    else:
+        fetches = [total, *(g for _, g in fl.append_backward(total) if g is not None)]
+    executor = fl.Executor(backend=backend)
+    return lambda: executor.run(program, data, fetches)[0]
+
+
+def torch(weights, data, loss, train, compiled=False, builtin=False):
+    import torch
+    from torch.nn import functional
+
+    w = {name: torch.tensor(array, requires_grad=True) for name, array in weights.items()}
+    tensors = {name: torch.tensor(array) for name, array in data.items()}
+    module = torch.nn.LSTM(len(weights["w"]), len(weights["u"])) if builtin else None
+    parameters = list(module.parameters() if module else w.values())
+
+    def scan(step, x, states, hidden):
+        if module:
+            return module(x)[0]
+        step = torch.compile(step) if compiled else step  # the whole loop would take minutes
+        h, outputs = (torch.zeros(x.shape[1], hidden),) * states, []
+        for x_t in x:
+            h = step(x_t, h)
+            outputs.append(h[0])
+        return torch.stack(outputs)
+
+    xp = SimpleNamespace(
+        **{name: getattr(torch, name) for name in ("tanh", "sigmoid", "relu")},
+        scan=scan,
+        chunks=lambda x, count: x.chunk(count, -1),
+        layer_norm=lambda x, scale, bias: functional.layer_norm(x, scale.shape, scale, bias),
+        attention=functional.scaled_dot_product_attention,
+        conv=lambda x, kernel, bias: functional.conv2d(x, kernel, bias, padding=1),
+        pool=lambda x: functional.max_pool2d(x, 2),
+        cross_entropy=functional.cross_entropy,
+    )
+    forward = torch.compile(loss) if compiled and train else loss
+    optimizer = torch.optim.Adam(parameters, RATE, fused=True) if train else None
+
+    def step():
+        for parameter in parameters:
+            parameter.grad = None
+        total = forward(xp, w, tensors)
+        total.backward()
+        if optimizer:
+            optimizer.step()
+        return total.item()
+
+    return step
+
+
+def jax(weights, data, loss, train):
+    import jax
+    import jax.numpy as jnp
+
+    def scan(step, x, states, hidden):
+        def cell(h, x_t):
+            h = step(x_t, h)
+            return h, h[0]
+
+        return jax.lax.scan(cell, (jnp.zeros((x.shape[1], hidden)),) * states, x)[1]
+
+    def pool(x):
+        n, c, height, width = x.shape
+        return x.reshape(n, c, height // 2, 2, width // 2, 2).max((3, 5))
+
+    def cross_entropy(logits, labels):
+        return -jnp.take_along_axis(jax.nn.log_softmax(logits), labels[:, None], 1).mean()
+
+    xp = SimpleNamespace(
+        **{name: getattr(jax.nn, name) for name in ("tanh", "sigmoid", "relu")},
+        scan=scan,
+        chunks=lambda x, count: jnp.split(x, count, -1),
+        layer_norm=lambda x, scale, bias: jax.nn.standardize(x) * scale + bias,
+        attention=lambda q, k, v: jax.nn.softmax(q @ k.mT * q.shape[-1] ** -0.5) @ v,
+        conv=lambda x, k, bias: jax.lax.conv(x, k, (1, 1), "SAME") + bias[:, None, None],
+        pool=pool,
+        cross_entropy=cross_entropy,
+    )
+    gradients = jax.value_and_grad(lambda w, data: loss(xp, w, data))
+
+    def adam(state, data):
+        w, m, v, t = state
+        total, g = gradients(w, data)
+        m = {n: 0.9 * m[n] + 0.1 * g[n] for n in w}
+        v = {n: 0.999 * v[n] + 0.001 * g[n] ** 2 for n in w}
+        rate = RATE * jnp.sqrt(1 - 0.999**t) / (1 - 0.9**t)
+        return total, ({n: w[n] - rate * m[n] / (jnp.sqrt(v[n]) + 1e-8) for n in w}, m, v, t + 1)
+
+    w, arrays = jax.device_put((weights, data))
+    state = (w, *(jax.tree.map(jnp.zeros_like, w) for _ in "mv"), jnp.float32(1)) if train else w
+    jitted = jax.jit(adam, donate_argnums=0) if train else jax.jit(gradients)
+
+    def step():
+        nonlocal state
+        total, rest = jax.block_until_ready(jitted(state, arrays))
+        state = rest if train else state
+        return total
+
+    return step

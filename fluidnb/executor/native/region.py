@@ -1,0 +1,194 @@
+"""A compiled region, as a function from NumPy arrays to new NumPy arrays."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fluidnb.executor.fusion.kernels import Kernel, Map, Product, Repeat, innermost
+from fluidnb.executor.fusion.regions import Schedule
+from fluidnb.executor.fusion.tensors import Buffer
+from fluidnb.executor.native import threads
+from fluidnb.executor.native.frame import CONTROL, COUNTER, STOP, Frame
+from fluidnb.executor.native.ir import I64, POINTER, Module
+from fluidnb.executor.native.nests import Emitter
+from fluidnb.executor.native.scratch import Scratch, place_buffers
+from fluidnb.executor.native.target import Library, Target
+from fluidnb.executor.runtime import LeaveToNumpy
+from fluidnb.ops.shapes import product
+from fluidnb.program import Array, Operator, Size
+from fluidnb.program.dims import evaluate
+
+# Estimated nanoseconds from which it pays to...
+_SHARE_KERNEL = 4_000  # give threads a piece each
+_WAKE_THREADS = 100_000
+_WAIT_IN_PYTHON = 100_000_000  # where Ctrl-C can reach
+_KERNELS_PER_PHASE = 16
+
+
+def _cost(kernel: Kernel, size: Callable[[Size], int]) -> float:
+    if isinstance(kernel, Repeat):
+        return size(kernel.length) * sum(_cost(inner, size) + 10 for inner in kernel.body)
+    elements = size(product(kernel.shape))
+    if isinstance(kernel, Product):
+        return elements * 0.02
+    exprs = [expr for _, expr in kernel.stores] if isinstance(kernel, Map) else [kernel.operand]
+    return elements * 0.03 * (2 + len(exprs) + sum(expr.weight for expr in exprs))
+
+
+def _extent(kernel: Kernel) -> Size | None:
+    """The length of the axis along which threads can share a kernel."""
+    if isinstance(kernel, Repeat):
+        return kernel.rows
+    return None if kernel.split is None else kernel.shape[kernel.split]
+
+
+class _Phase(NamedTuple):
+    """Kernels that one thread runs in a row, or one kernel that threads share."""
+
+    kernels: list[Kernel]
+    extent: Size | None  # of the axis that they share
+
+
+def _phases(kernels: Sequence[Kernel], typical: Callable[[Size], int]) -> list[_Phase]:
+    phases: list[_Phase] = []
+    for kernel in kernels:
+        extent = _extent(kernel) if _cost(kernel, typical) > _SHARE_KERNEL else None
+        follows = extent is None and phases and phases[-1].extent is None
+        if follows and len(phases[-1].kernels) < _KERNELS_PER_PHASE:
+            phases[-1].kernels.append(kernel)
+        else:
+            phases.append(_Phase([kernel], extent))
+    return phases
+
+
+class _Layout(NamedTuple):
+    """All that depends on the run's sizes."""
+
+    table: Array
+    scratch: int
+    outputs: list[tuple[tuple[int, ...], Any]]
+    cost: float
+    helpers: int
+
+
+class Region:
+    def __init__(
+        self,
+        schedule: Schedule,
+        name: str,
+        module: Module,
+        target: Target,
+        sizes: Mapping[str, int],
+        scratch: Scratch,
+    ) -> None:
+        """Adds the region's functions to `module`; `link` then says where they are."""
+        self.schedule, self._scratch, self._run = schedule, scratch, threads.driver(target)
+        self._names = list(sizes)
+        typical = functools.partial(evaluate, sizes={n: max(s, 2) for n, s in sizes.items()})
+        self.phases = _phases(schedule.kernels, typical)
+        self._slots: dict[Any, int] = {"phases": 0, "phase count": 1}
+        self._functions = [f"{name}_{place}" for place in range(len(self.phases))]
+        for function, phase in zip(self._functions, self.phases, strict=True):
+            with module.function(function, POINTER, I64, I64) as f:
+                frame, (_, piece, pieces), span = Frame(f, self._slots), f.arguments, None
+                if phase.extent is not None:
+                    extent = frame.value(phase.extent)
+                    span = extent * piece // pieces, extent * (piece + 1) // pieces
+                for kernel in phase.kernels:
+                    Emitter(frame, target, typical).kernel(kernel, span)
+        self.after_phase: Callable[[list[Operator]], None] | None = None  # for profiling
+        self._layouts = functools.lru_cache(64)(self._layout)
+        self._control_size = threads.LINE * (len(self.phases) + 1)
+
+    def link(self, library: Library) -> None:
+        self.library = library
+        self._addresses = [library.addresses[name] for name in self._functions]
+
+    def _layout(self, *values: int) -> _Layout | None:
+        sizes = dict(zip(self._names, values, strict=True))
+        size = functools.cache(functools.partial(evaluate, sizes=sizes))
+        schedule = self.schedule
+        extents = [
+            s for v in (*schedule.inputs, *schedule.outputs) for s in v.shape
+        ] + schedule.extents
+        if any(size(guard) < 0 for guard in schedule.guards) or any(size(s) <= 0 for s in extents):
+            return None
+        offsets, total = place_buffers(schedule.kernels, size)
+        table = [len(self._slots), len(self.phases)]
+        table += [offsets[k] if isinstance(k, Buffer) else size(k) for k in [*self._slots][2:]]
+        costs = [sum(_cost(kernel, size) for kernel in phase.kernels) for phase in self.phases]
+        pieces = [
+            1 if extent is None else min(size(extent), int(2 * cost / _SHARE_KERNEL) + 1)
+            for (_, extent), cost in zip(self.phases, costs, strict=True)
+        ]
+        shared = sum(cost for cost, count in zip(costs, pieces, strict=True) if count > 1)
+        most = min(threads.thread_count(), max(pieces)) if shared > _WAKE_THREADS else 1
+        for address, count in zip(self._addresses, pieces, strict=True):
+            table += [address, min(count, most)]
+        outputs = [(evaluate(v.shape, sizes), v.dtype) for v in schedule.outputs]
+        return _Layout(np.array(table, np.int64), total, outputs, sum(costs), most - 1)
+
+    def __call__(
+        self, sizes: Mapping[str, int], counter: tuple[int, ...], *inputs: Any
+    ) -> list[Array]:
+        layout = self._layouts(*[sizes[name] for name in self._names])
+        if layout is None:
+            raise LeaveToNumpy
+        outputs = [np.empty(shape, dtype) for shape, dtype in layout.outputs]
+        control, scratch = (
+            np.zeros(self._control_size, np.int64),
+            self._scratch.take(layout.scratch),
+        )
+        words = np.array(counter, np.uint64)
+        arrays = (
+            layout.table,
+            control,
+            words,
+            scratch,
+            *map(np.ascontiguousarray, inputs),
+            *outputs,
+        )
+        if self.after_phase is None:
+            self._launch(layout, arrays)
+        else:
+            self._launch_each_phase(layout, arrays, self.after_phase)
+        self._scratch.give_back(scratch)
+        if control[STOP]:
+            raise LeaveToNumpy
+        return outputs
+
+    def _help(self, arrays: tuple[Any, ...], finished: threading.Event | None = None) -> None:
+        self._run(arrays)  # as a method, the job keeps this region's code alive
+        if finished is not None:
+            finished.set()
+
+    def _launch(self, layout: _Layout, arrays: tuple[Any, ...]) -> None:
+        if layout.cost < _WAIT_IN_PYTHON:
+            if layout.helpers:
+                threads.start(functools.partial(self._help, arrays), layout.helpers)
+            self._run(arrays)
+            return
+        finished = threading.Event()
+        try:
+            threads.start(functools.partial(self._help, arrays, finished), layout.helpers + 1)
+            while not finished.wait(0.05):
+                pass
+        except BaseException:
+            arrays[CONTROL][STOP] = 1
+            raise
+
+    def _launch_each_phase(
+        self, layout: _Layout, arrays: tuple[Any, ...], after: Callable[[list[Operator]], None]
+    ) -> None:
+        for place, phase in enumerate(self.phases):
+            table, control = layout.table.copy(), np.zeros_like(arrays[CONTROL])
+            table[:2] = table[0] + 2 * place, 1
+            self._launch(layout, (table, control, *arrays[COUNTER:]))
+            after([op for kernel in innermost(phase.kernels) for op in kernel.ops])
+            if control[STOP]:
+                raise LeaveToNumpy

@@ -1,0 +1,93 @@
+"""Running a region's phases on several threads.
+
+Every thread walks through the same phases, claims pieces of each until none is left, and waits
+until all are done. So a thread that wakes late, or never, holds nobody up.
+"""
+
+import ctypes
+import functools
+import os
+import queue
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from fluidnb.executor.native.frame import CONTROL, TABLE, Frame
+from fluidnb.executor.native.ir import I32, I64, POINTER, Module
+from fluidnb.executor.native.target import Library, Target
+
+LINE = 8  # int64s in a cache line: each phase's two counters get one of their own
+_SPINS = 4096  # before a waiting thread offers its core to others
+_MOST_THREADS = 16
+
+
+@functools.cache
+def thread_count() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    return max(int(asked), 1) if asked.isdigit() else min(cores or 1, _MOST_THREADS)
+
+
+def driver_module() -> Module:
+    """`run(arrays)`. The table's first two slots locate its (function, pieces) pairs."""
+    if sys.platform == "win32":
+        give_way: Any = ctypes.windll.kernel32.SwitchToThread
+    else:
+        give_way = ctypes.CDLL(None).sched_yield
+    module, forever = Module(), 2**62
+    with module.function("wait", POINTER, I64, POINTER) as f, f.loop(0, forever) as spin:
+        done, pieces, control = f.arguments
+        f.return_if(f.emit(f"load atomic i64, {done} acquire, align 8", I64) >= pieces)
+        with f.when(spin.index > _SPINS):
+            address = f.constant(I64, ctypes.cast(give_way, ctypes.c_void_p).value)
+            f.call(address.convert("inttoptr", POINTER), [], I32)
+    with module.function("take_part", POINTER, POINTER, I64, POINTER) as f, f.loop(0, forever):
+        arrays, phase, pieces, counters = f.arguments
+        piece = f.emit(f"atomicrmw add {counters}, i64 1 monotonic", I64)
+        f.return_if(piece >= pieces)
+        with f.when(~Frame(f, {}).is_stopped()):
+            f.call(phase, [arrays, piece, pieces])
+        f.emit(f"atomicrmw add {counters.at(I64, 1)}, i64 1 release", I64)
+    with module.function("run", POINTER) as f:
+        frame = Frame(f, {})
+        table, control = frame.array(TABLE), frame.array(CONTROL)
+        phases = table.at(I64, table.load(I64))
+        with f.loop(0, table.at(I64, 1).load(I64)) as i:
+            phase = phases.at(I64, i.index * 2).load(POINTER)
+            pieces = phases.at(I64, i.index * 2 + 1).load(I64)
+            counters = control.at(I64, (i.index + 1) * LINE)
+            f.call("take_part", [f.arguments[0], phase, pieces, counters])
+            f.call("wait", [counters.at(I64, 1), pieces, control])
+    return module
+
+
+@functools.cache
+def driver(target: Target) -> Callable[[tuple[Any, ...]], None]:
+    """It releases the GIL while it runs."""
+    library = Library(driver_module(), target)
+    run: Any = ctypes.CFUNCTYPE(None, ctypes.py_object)(library.addresses["run"])
+    run.library = library
+    return run  # type: ignore[no-any-return]
+
+
+class _Workers:
+    def __init__(self) -> None:
+        self.jobs: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        for _ in range(thread_count()):
+            threading.Thread(target=self._serve, name="fluidnb worker", daemon=True).start()
+
+    def _serve(self) -> None:
+        while True:
+            self.jobs.get()()
+
+
+_workers = functools.cache(_Workers)
+if hasattr(os, "register_at_fork"):  # a child has none of its parent's threads
+    os.register_at_fork(after_in_child=_workers.cache_clear)
+
+
+def start(job: Callable[[], object], count: int) -> None:
+    """Have this many workers run a job, without waiting for them."""
+    for _ in range(count):
+        _workers().jobs.put(job)
