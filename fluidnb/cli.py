@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fluidnb import __version__, assets
+from fluidnb.course import commands as course
 from fluidnb.program import Error, FileError
 from fluidnb.storage import load
 
@@ -50,6 +51,8 @@ def _parser() -> argparse.ArgumentParser:
         "-o", "--output", type=Path, help="a .svg, .dot or .html file (default: FILE.html)"
     )
     command.set_defaults(run=show)
+
+    course.register(commands)
     return parser
 
 
@@ -57,10 +60,8 @@ def lab(arguments: argparse.Namespace) -> None:
     tour = copy_tour(arguments.dir)
     from jupyterlab.labapp import main as jupyterlab
 
-    # The kernel is started as plain `python`, so this environment must come first.
-    os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
     os.chdir(tour.parent)
-    jupyterlab([f"--LabApp.default_url=/lab/tree/{tour.name}", *arguments.rest])
+    jupyterlab([f"--LabApp.default_url=/lab/tree/{tour.name}", *arguments.rest])  # type: ignore[no-untyped-call]
 
 
 def copy_tour(folder: Path) -> Path:

@@ -17,13 +17,13 @@ export class Camera {
   /** Until the user zooms, the scale follows the stage's width. */
   zoomed = false;
   dragged = false;
-  #thumb = h("div", { class: "fl-thumb" });
+  #thumbs = [h("div", { class: "fl-thumb across" }), h("div", { class: "fl-thumb down" })];
 
   /** @param {HTMLElement} stage @param {SVGGElement} content */
   constructor(stage, content) {
     this.stage = stage;
     this.content = content;
-    stage.append(this.#thumb);
+    stage.append(...this.#thumbs);
     stage.addEventListener("wheel", (event) => this.#wheel(event), { passive: false });
     stage.addEventListener("pointerdown", (event) => this.#drag(event));
   }
@@ -36,7 +36,6 @@ export class Camera {
       const whole = Math.min(1, room / this.width, this.tallest / this.height);
       this.scale = whole >= 0.76 ? whole : clamp(room / this.width, READABLE, 1);
       this.stage.style.minHeight = `${clamp(this.height * this.scale, 180, this.tallest)}px`;
-      this.x = (room - this.width * this.scale) / 2;
     }
     this.move(0, 0);
   }
@@ -64,20 +63,27 @@ export class Camera {
     this.x = spareX >= 0 ? spareX / 2 : clamp(this.x + dx, spareX, 0);
     this.y = spareY >= 0 ? 0 : clamp(this.y + dy, spareY, 0);
     this.content.setAttribute("transform", `translate(${this.x} ${this.y}) scale(${this.scale})`);
-    const whole = this.height * this.scale;
-    this.#thumb.hidden = spareY > -1;
-    this.#thumb.style.top = `${(-100 * this.y) / whole}%`;
-    this.#thumb.style.height = `${(100 * this.stage.clientHeight) / whole}%`;
+    const axes = [
+      [this.x, spareX, this.width],
+      [this.y, spareY, this.height],
+    ];
+    axes.forEach(([offset, spare, size], axis) => {
+      const [thumb, whole] = [this.#thumbs[axis], size * this.scale];
+      thumb.hidden = spare > -1;
+      thumb.style.setProperty("--start", `${(-100 * offset) / whole}%`);
+      thumb.style.setProperty("--seen", `${100 + (100 * spare) / whole}%`);
+    });
   }
 
   /** Centre on a box, along each axis on which its corner is out of sight.
    * @param {Box} box
+   * @param {number} [border] how near the stage's edge counts as out of sight
    */
-  show([left, top, width, height]) {
+  show([left, top, width, height], border = 0) {
     /** @param {number} start @param {number} size @param {number} room */
     const shift = (start, size, room) => {
       const seen = Math.min(size, room - 2 * MARGIN);
-      return start >= 0 && start + seen <= room ? 0 : (room - seen) / 2 - start;
+      return start >= border && start + seen <= room - border ? 0 : (room - seen) / 2 - start;
     };
     this.move(
       shift(this.x + left * this.scale, width * this.scale, this.stage.clientWidth),

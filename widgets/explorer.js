@@ -46,7 +46,7 @@ export function explorerPanel(kernel) {
     stage.arrows.forEach((arrow, i) =>
       arrow.classList.toggle("future", replay.arrows[i] > position),
     );
-    if (step.nodes.length) stage.camera.show(stage.scene.nodes[step.nodes[0]].box);
+    if (step.nodes.length) stage.camera.show(stage.scene.nodes[step.nodes[0]].box, 60);
     controls.show(position, replay.steps.length - 1);
     counter.textContent = `${position} / ${replay.steps.length - 1}`;
     kind.textContent = step.inside ? `${step.inside} › ${step.kind}` : step.kind;

@@ -25,13 +25,8 @@ function render({ model, el }) {
   const error = h("div", { class: "fl-error fault", role: "alert" }, message, dismiss);
   // The saved picture is a separate output. It shows only where this view does not.
   const pictures = h("style");
-  // Jupyter's own shortcuts would take the arrow keys, and delete a cell on "d d".
-  const root = h(
-    "div",
-    { class: "fl fl-view", "data-lm-suppress-shortcuts": "true" },
-    pictures,
-    error,
-  );
+  const root = h("div", { class: "fl fl-view", onkeydown: keepKey }, pictures, error);
+  el.classList.add("fl-host");
   el.append(root);
   root.append(PANELS[kernel.get("_panel")](kernel));
   root.addEventListener("click", (event) => act(kernel, event));
@@ -44,6 +39,14 @@ function render({ model, el }) {
     pictures.textContent = `${picture}, .jp-OutputArea-child:has(${picture}) { display: none !important }`;
   });
   return () => kernel.close();
+}
+
+/** Jupyter would take the arrow keys, and delete the cell on "d d". It may still run and save.
+ * @param {Event} event
+ */
+function keepKey(event) {
+  const { key, ctrlKey, metaKey, shiftKey } = /** @type {KeyboardEvent} */ (event);
+  if (!ctrlKey && !metaKey && !(shiftKey && key === "Enter")) event.stopPropagation();
 }
 
 /** Python's markup says what a click does: `data-set` holds traits, `data-ask` a question.

@@ -11,6 +11,14 @@ import main from "./main.js";
 
 /** @param {HTMLElement} el @param {Contents} contents */
 export default function show(el, { states, details }) {
+  for (const { scene, folds } of states) {
+    const missing = scene.nodes.flatMap(({ fold }, i) =>
+      fold === null || fold in folds || fold in states[0].folds
+        ? []
+        : [`[data-node="${i}"] .toggle`],
+    );
+    if (missing.length) scene.svg += `<style>${missing.join()} { display: none }</style>`;
+  }
   /** @type {Record<string, any>} */
   const traits = { _panel: "graph", _scene: states[0].scene, selection: null, step: null };
   traits.height = Math.max(window.innerHeight - 110, 320);

@@ -92,7 +92,7 @@ export function stepperPanel(kernel) {
 
   kernel.watch(["_sheet"], () => {
     const { sheet } = cursor;
-    columns.forEach(({ charts }, side) => (charts.innerHTML = sheet.columns[side]));
+    columns.forEach(({ draw }, side) => draw(sheet.columns[side]));
     stations.replaceChildren(
       ...sheet.stations.map(({ name, label, type }) => {
         const isNamed = label !== name || !type;
@@ -145,13 +145,22 @@ export function stepperPanel(kernel) {
  * @param {() => void} pause
  */
 function column(cursor, isBackward, pause) {
-  const [charts, veil, marker] = [
-    h("div"),
-    h("div", { class: "fl-veil" }),
-    h("div", { class: "fl-marker" }),
-  ];
   const tone = isBackward ? "backward" : "forward";
-  const element = h("div", { class: `fl-column ${tone}` }, charts, veil, marker);
+  const element = h("div", { class: `fl-column ${tone}` });
+  const [veil, marker] = [h("div", { class: "fl-veil" }), h("div", { class: "fl-marker" })];
+  /** The veil and the marker each move as one, and have a piece over every plot.
+   * @param {string} markup
+   */
+  function draw(markup) {
+    element.innerHTML = markup;
+    const heights = [...element.children].map((chart) => chart.getAttribute("height"));
+    for (const cover of [veil, marker]) {
+      cover.replaceChildren(
+        ...heights.map((height) => h("div", { style: `--height: ${height}px` })),
+      );
+    }
+    element.append(veil, marker);
+  }
   /** @param {PointerEvent} event */
   function scrub(event) {
     if (!(event.buttons & 1)) return;
@@ -169,16 +178,16 @@ function column(cursor, isBackward, pause) {
   element.onpointerdown = element.onpointermove = scrub;
   function update() {
     const { step, backward, sheet } = cursor;
-    const share = 100 / Math.max(sheet.length, 1);
     const goesRight = sheet.reverse === isBackward;
     let [from, to] = goesRight ? [step + 1, sheet.length] : [0, step];
     if (backward !== isBackward) [from, to] = [0, backward ? 0 : sheet.length];
+    const share = 100 / Math.max(sheet.length, 1);
     veil.style.transform = `translateX(${from * share}%) scaleX(${((to - from) * share) / 100})`;
     marker.style.width = `${share}%`;
     marker.style.transform = `translateX(${step * 100}%)`;
     marker.classList.toggle("active", backward === isBackward);
   }
-  return { element, charts, update };
+  return { element, draw, update };
 }
 
 /** @param {Kernel} kernel */

@@ -33,11 +33,15 @@ class Chart(NamedTuple):
         return self.html(x=x, y=y, width=width)
 
 
-def titled(title: str, plot: str, height: float, key: str = "", footer: str = "") -> Chart:
+def titled(
+    title: str, plot: str, height: float, key: str = "", footer: str = "", limit: int = 32
+) -> Chart:
     """A plot under its title, with a key at the right end of that line."""
     paper = tag("rect", width="100%", height="100%", class_="plot")
     parts = [
-        tag("text", escape(shorten(title, 38)) + tag("title", escape(title)), y=12, class_="name"),
+        tag(
+            "text", escape(shorten(title, limit)) + tag("title", escape(title)), y=12, class_="name"
+        ),
         tag("svg", key, x="100%", class_="loose"),
         tag("svg", paper + plot, y=CAPTION, height=height),
         tag("svg", footer, y=CAPTION + height, class_="loose"),
@@ -77,10 +81,11 @@ def heat_map(
     blank: Array | None = None,
     over: str = "",
     key: str | None = None,
+    narrow: bool = False,
 ) -> Chart:
     """Blue for negative and orange for positive, fading to the page at zero; ✕ for NaN and Inf.
 
-    The cells in `blank` hold no value. `over` is drawn on top.
+    The cells in `blank` hold no value. `over` is drawn on top. A narrow one has its key below.
     """
     matrix = as_matrix(array)
     if not matrix.size:
@@ -93,19 +98,22 @@ def heat_map(
     shades = np.clip(np.where(is_finite, matrix, 0) / (scale or 1), -1, 1)
     cells = np.where(is_finite, np.rint(shades * _LEVELS) + _LEVELS, _NON_FINITE)
     rows, columns = matrix.shape
-    labels = []
+    labels, style = [], "middle cell"
     if rows * 14 <= height and columns <= 4:  # there is room for the numbers themselves
         labels = [(r, c, number(matrix[r, c])) for r, c in np.argwhere(~is_blank)]
     elif not is_finite.all():
-        spots = np.argwhere(~is_finite)
+        spots, style = np.argwhere(~is_finite), "middle cross"
         zones = np.floor(spots * (height / 14 / rows, 14 / columns)) @ (100, 1)
         labels = [(r, c, "✕") for r, c in spots[np.unique(zones, return_index=True)[1]]]
     marks = [
-        text(words, _percent((c + 0.5) / columns), _inside((r + 0.5) / rows, height), "middle cell")
+        text(words, _percent((c + 0.5) / columns), _inside((r + 0.5) / rows, height), style)
         for r, c, words in labels
     ]
     image = _image(np.where(is_blank, _BLANK, cells), width="100%", height="100%")
-    return titled(title, image + "".join(marks) + over, height, _scale_key(scale, key))
+    plot, legend = image + "".join(marks) + over, _scale_key(scale, key)
+    if narrow:
+        return titled(title, plot, height, footer=tag("svg", legend, x="100%", class_="loose"))
+    return titled(title, plot, height, legend, limit=26)
 
 
 def _inside(fraction: float, height: float) -> float:
@@ -113,7 +121,7 @@ def _inside(fraction: float, height: float) -> float:
 
 
 def _scale_key(scale: float, words: str | None) -> str:
-    words = words or f"±{number(scale)}"
+    words = words or f"+{number(scale)}"
     left = -text_width(words, 10) - 38
     ramp = _image(np.arange(0, _NON_FINITE, 24)[None], x=left, y=4, width=33, height=8)
     return text("−", left - 2, 11.5, "end") + ramp + text(words, 0, 12, "end")
@@ -156,14 +164,24 @@ def padding(is_real: Array, height: float) -> str:
     return "".join(parts)
 
 
-def log_lines(title: str, series: Mapping[str, Array], height: float, footer: str = "") -> Chart:
-    """Evenly spaced values on a log scale. Zeros leave a gap; NaN and Inf get a ✕."""
+def log_lines(
+    title: str,
+    series: Mapping[str, Array],
+    height: float,
+    footer: str = "",
+    including: Sequence[int] = (),
+) -> Chart:
+    """Evenly spaced values on a log scale. Zeros leave a gap; NaN and Inf get a ✕.
+
+    The scale takes in the powers of ten in `including`.
+    """
     values = np.concatenate([np.zeros(0), *series.values()])
     usable = np.log10(values[np.isfinite(values) & (values > 0)])
     if not usable.size:
         words = "no gradient" if not series else "NaN or Inf" if values.any() else "all zero"
         return message(title, words, height)
-    low = math.floor(usable.min())
+    usable = np.append(usable, including)
+    low: int = math.floor(usable.min())
     decades = math.ceil(max(usable.max() - low, 1) / 3)
     ticks = range(low, math.ceil(max(usable.max(), low + 1)) + decades, decades)
 
@@ -198,7 +216,9 @@ def bars(title: str, values: Array, height: float, key: str) -> Chart:
         for t, size in enumerate(sizes)
     )
     plot = _stretched(tag("path", d=path, class_="bar"), len(values), height)
-    return titled(title, plot + "".join(_crosses(values)), height, text(key, 0, 12, "end"))
+    return titled(
+        title, plot + "".join(_crosses(values)), height, text(key, 0, 12, "end"), limit=36
+    )
 
 
 def scatter(title: str, x: Array, y: Array, is_wrong: Array, height: float) -> Chart:
@@ -222,12 +242,12 @@ def scatter(title: str, x: Array, y: Array, is_wrong: Array, height: float) -> C
     return titled(title, "".join(parts), height, footer=axis(labels))
 
 
-def axis(labels: Iterable[tuple[float, str]]) -> str:
+def axis(labels: Iterable[tuple[float, str]], y: float = 12) -> str:
     """Labels, each at a fraction of the width."""
     return "".join(
-        text(words, _percent(at), 12, "middle")
-        if 0.06 < at < 0.94 or len(words) < 3
-        else text(words, "100%" if at > 0.5 else 0, 12, "end" if at > 0.5 else None)
+        text(words, _percent(at), y, "middle")
+        if min(at, 1 - at) > len(words) / 110
+        else text(words, "100%" if at > 0.5 else 0, y, "end" if at > 0.5 else None)
         for at, words in labels
     )
 

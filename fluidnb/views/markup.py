@@ -23,7 +23,7 @@ def escape(text: str) -> str:
     return html.escape(writable(text))
 
 
-def tag(name: str, inside: str = "", **attributes: object) -> str:
+def tag(name: str, inside: str = "", /, **attributes: object) -> str:
     """An element around markup. `class_` and `data_node` become `class` and `data-node`."""
     written = "".join(
         f' {key.rstrip("_").replace("_", "-")}="{_value(value)}"'

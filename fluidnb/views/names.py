@@ -13,13 +13,15 @@ import sys
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from itertools import groupby, islice
+from itertools import groupby, islice, permutations
 from types import CodeType
 from typing import TypeAlias
 
 from fluidnb.control_flow.loop import Loop, LoopDef
+from fluidnb.control_flow.padding import skip_padding
 from fluidnb.program import Operator, Program, Variable
 from fluidnb.program.source import user_frames
+from fluidnb.views.padding import users_own
 
 # The left side of an assignment: a name, an unpacking, or None for anything else.
 Target: TypeAlias = "str | list[Target] | None"
@@ -101,14 +103,16 @@ class Names:
     def _name_states(self, loop: Loop) -> None:
         """A state that arrives in a tuple takes the name of its next or its final value."""
         for state, following, final in zip(loop.states, loop.next_states, loop.finals, strict=True):
-            # With lengths, a `where` on either side of the user's step holds padded rows still.
-            inner = (
-                following.op.inputs[1:2] if following.op and loop.is_forward_with_lengths else ()
-            )
-            known = [v.name for v in (state, following, *inner, final) if v.name in self._labels]
-            for variable in (state, following) if known else ():
-                if variable.block is loop.step:
-                    self._labels.setdefault(variable.name, self._labels[known[0]])
+            related = (state, users_own(following), final)
+            if known := [v.name for v in related if v.name in self._labels]:
+                self._labels.setdefault(state.name, self._labels[known[0]])
+        for op in loop.step.ops:  # with lengths, the step reads its arguments through these
+            if op.definition is skip_padding:
+                for a, b in permutations((op.inputs[0].name, op.outputs[0].name)):
+                    if b in self._labels:
+                        self._labels.setdefault(a, self._labels[b])
+        if loop.is_forward_with_lengths:
+            self._labels.setdefault(loop.slices[-1].name, "is_real")
         for piece, sequence in zip(loop.slices, loop.sequences, strict=True):
             if label := self.own(sequence):
                 self._labels.setdefault(piece.name, f"{label}[t]")

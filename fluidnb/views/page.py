@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import base64
+import gzip
 import hashlib
 import json
 import re
@@ -15,7 +17,7 @@ from fluidnb.views.graph.inspector import Inspector
 from fluidnb.views.markup import style_sheet
 
 STYLE_SHEETS = ("theme.css", "views.css", "graph.css", "charts.css", "panels.css")
-MAX_STATES, MAX_NODES = 40, 6_000  # what an exported page holds, over all its folds
+MAX_STATES, MAX_NODES = 100, 12_000  # what an exported page holds, over all its folds
 _IMPORT = re.compile(r'(?<=from )"\./(\w+\.js)"')
 
 # A widget's code is loaded from a blob, where relative imports fail. So each module becomes a
@@ -47,8 +49,11 @@ body { margin: 12px; background: var(--jp-layout-color1); color-scheme: light da
 %s
 </style>
 <body>
+<noscript>%s</noscript>
 <script type="module">%s
-entry(document.body, %s);
+const packed = new Blob([Uint8Array.from(atob("%s"), (c) => c.charCodeAt(0))]).stream();
+const unpacked = packed.pipeThrough(new DecompressionStream("gzip"));
+entry(document.body, await new Response(unpacked).json());
 </script>
 </body>
 </html>
@@ -68,7 +73,7 @@ def linked(entry: str) -> str:
         sources[name] = re.sub(r"/\*\*.*?\*/|(?<=\n) +", "", source, flags=re.DOTALL)
 
     add(entry)
-    modules = _script_data([*sources.items()])
+    modules = json.dumps([*sources.items()]).replace("<", "\\x3c")  # it may go in a <script>
     return _LINKER % (hashlib.sha256(modules.encode()).hexdigest()[:16], modules)
 
 
@@ -89,9 +94,9 @@ def to_page(
             known[state] = len(states)
             states.append({"scene": (scene or drawing.for_browser)(), "folds": {}})
             nodes = drawing.scene.nodes
-            room -= len(nodes)
+            room -= len(nodes) + len(drawing.program.variables) // 50  # hidden ops cost time too
             details |= {n.key: inspector.describe(n.key) for n in nodes if n.key not in details}
-            for node in sorted(nodes, key=lambda node: node.style != "folded"):
+            for node in sorted(nodes, key=lambda node: (node.style == "op", node.is_open)):
                 if node.fold in folds and node.fold not in start:  # back to the way it was
                     rest = {other: value for other, value in folds.items() if other != node.fold}
                     todo.append((rest, states[-1]["folds"], node.fold))
@@ -101,10 +106,6 @@ def to_page(
                     )
         parent[key] = known[state]
     drawing.refold(start)
-    contents = _script_data({"states": states, "details": details})
-    return _PAGE % (style_sheet(*STYLE_SHEETS), linked("page.js"), contents)
-
-
-def _script_data(value: object) -> str:
-    """An expression for plain data that no text in it can break out of."""
-    return f"JSON.parse({json.dumps(json.dumps(value))})".replace("<", "\\x3c")
+    contents = json.dumps({"states": states, "details": details}).encode()
+    packed = base64.b64encode(gzip.compress(contents, mtime=0)).decode()
+    return _PAGE % (style_sheet(*STYLE_SHEETS), drawing.picture(), linked("page.js"), packed)

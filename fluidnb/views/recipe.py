@@ -42,7 +42,7 @@ def functions() -> dict[str, tuple[str, Callable[..., Any]]]:
     found: dict[str, tuple[str, Callable[..., Any]]] = {
         name: (f"fl.{name}", function)
         for name, function in sorted(vars(ops).items())
-        if callable(function) and getattr(fl, name, None) is function
+        if callable(function) and name in vars(fl) and function is vars(fl)[name]
     }
     for name, definition in user_ops.items():
         found[f"{name} (yours)"] = (f"fl.registry.user_ops[{name!r}]", definition)

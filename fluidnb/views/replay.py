@@ -11,7 +11,7 @@ from typing import Any
 from fluidnb.backward.generate import append_backward, generate
 from fluidnb.backward.paths import Stops
 from fluidnb.executor.plan import needed_ops
-from fluidnb.program import BackwardPass, GradientError, Program
+from fluidnb.program import BackwardPass, GradientError, Operator, Program
 from fluidnb.program.copying import copy_program
 from fluidnb.program.passes import Decision
 from fluidnb.views.graph.scene import Scene
@@ -68,10 +68,11 @@ class Trial:
         numbers = {node: number for number, node in enumerate(scene.nodes)}
         holders = defaultdict(list)
         for node in scene.nodes:
-            for op in node.ops:
-                holders[op].append(node)
+            for member in node.ops:
+                holders[member].append(node)
         born: dict[Node, int] = {}
-        added_at, inside = {}, []
+        added_at: dict[Operator, int] = {}
+        inside: list[str] = []
         log = self.record.log if self.record else []
         for folded, run in groupby(log, lambda decision: _folded_around(scene, decision)):
             for decisions in [[*run]] if folded else ([decision] for decision in run):
@@ -124,7 +125,12 @@ class Trial:
                 when = at or born.get(other)
                 if end.lane in lanes and is_passive and when and arrow.style != "dead":
                     touched[end].append(when)
-        born |= {node: min(times) for node, times in touched.items()}
+        for node, times in touched.items():
+            born[node] = min(times)
+            if node.item and node.item.variable is not None and node.item.op:  # a block's border
+                block = scene.seat_of[scene.lanes.outline.of_op[node.item.op]]
+                frame = block.cells[node.lane].main
+                born[node] = max(born[node], born.get(frame, 0) if frame else 0)
         last = max(born.values(), default=0)
         for node in reversed(scene.nodes):  # a frame comes before what is in it
             if node.lane not in lanes:

@@ -16,6 +16,7 @@ from fluidnb.views import charts
 from fluidnb.views.charts import Chart
 from fluidnb.views.markup import document, number, shorten, text
 from fluidnb.views.names import Names
+from fluidnb.views.padding import padding_ops, users_own
 
 MAX_SHOWN, MAX_UNITS = 6, 256
 _GATES = ("sigmoid", "hard_sigmoid", "tanh")
@@ -37,9 +38,12 @@ class Timeline:
     def __init__(self, trace: Trace, op: Operator, names: Names) -> None:
         self.trace, self.names = trace, names
         self.loop = loop = Loop(op)
-        made = [v for inner in loop.step.ops if inner.role == "forward" for v in inner.outputs]
+        padding = padding_ops(op)
+        own = [inner for inner in loop.step.ops if inner.role == "forward" and inner not in padding]
+        made = [v for inner in own for v in inner.outputs]
         # What a step goes through, in order.
         self.variables = {v.name: v for v in (*loop.step.inputs, *made) if v.is_float}
+        self._states = [v for v in map(users_own, loop.next_states) if v.name in self.variables]
         self.length = len(trace.ran(loop.step.inputs[0]))
         self.mask = trace.mask(loop.step.inputs[0])
         batched = [v for v in loop.step.inputs if v.ndim > 1 or v.shape == ("batch",)]
@@ -47,10 +51,9 @@ class Timeline:
         self._batch = batched[0].shape[:1] if batched else None
         self.rows = len(trace.value(batched[0], 0)) if batched and self.length else 1
         reached = trace.study.backward.contributions
+        inside = {inner for inner in loop.step.walk() if not inner.blocks}
         self.weights = [
-            v
-            for v in loop.step.outer_reads()
-            if v.is_float and any(use and use.block is not v.block for use, _ in reached.get(v, ()))
+            v for v in loop.step.outer_reads() if any(c.use in inside for c in reached.get(v, ()))
         ]
         self.weights.sort(key=lambda v: v.kind != "parameter")
         self._shares: dict[Variable, Array] = {}
@@ -58,7 +61,7 @@ class Timeline:
 
     def of_interest(self) -> list[str]:
         """The states, and then the gates."""
-        states = [v for v in self.loop.next_states if v.name in self.variables]
+        states = self._states
         gates = [v for v in self.variables.values() if v.op and v.op.type in _GATES]
         named = [v for v in gates if self.names.own(v) or (v.op and v.op.type != "tanh")]
         by_label = {self.names(v): v.name for v in reversed([*states, *named])}
@@ -129,15 +132,16 @@ class Timeline:
     def _axis(self, tokens: Sequence[str]) -> Chart:
         words = [shorten(token, 9) for token in tokens] or [*map(str, range(self.length))]
         room = max(map(len, words), default=1) + 1
-        every = math.ceil(self.length * room / 50) or 1
+        every = math.ceil(self.length * room / (100 if tokens else 50)) or 1
         if not tokens:
             every = min(n * 10**e for e in range(9) for n in (1, 2, 5) if n * 10**e >= every)
         labels = [((t + 0.5) / self.length, words[t]) for t in range(0, self.length, every)]
+        if len(labels) * room > 50:  # on two lines, by turns
+            return Chart(charts.axis(labels[::2]) + charts.axis(labels[1::2], 24), 28)
         return Chart(charts.axis(labels), 16)
 
     def _norm_charts(self) -> list[Chart]:
-        states = [v for v in self.loop.next_states if v.name in self.variables]
-        states = states[:4] or [*self.variables.values()][-1:]
+        states = self._states[:4] or [*self.variables.values()][-1:]
         drawn = []
         for title, measure in (
             ("norm", self.trace.norms),
@@ -157,14 +161,15 @@ class Timeline:
         key = None
         if rescale and backward and matrix.size:
             peaks = np.abs(np.nan_to_num(matrix, posinf=0, neginf=0)).max(axis=0)
-            matrix, key = matrix / np.where(peaks, peaks, 1), "±step's peak"
-        is_padded = self.mask is not None and self.rows
-        over = charts.padding(self.mask[:, row], height) if is_padded else ""  # type: ignore[index]
+            matrix, key = matrix / np.where(peaks, peaks, 1), "step's peak"
+        over = (
+            "" if self.mask is None or not self.rows else charts.padding(self.mask[:, row], height)
+        )
         return charts.heat_map(title, matrix, height, over=over, key=key)
 
     def _share(self, weight: Variable) -> Chart:
         if weight not in self._shares:
             self._shares[weight] = self.trace.grad_by_step(weight, norms=True)[: self.length]
         norms = self._shares[weight]
-        title = f"each step's share of {self.names(weight)}@GRAD"
+        title = f"each step's share of {self.names(weight).rpartition('/')[2]}@GRAD"
         return charts.bars(title, norms, 44, f"≤ {number(charts.largest(norms))}")

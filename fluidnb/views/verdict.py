@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import textwrap
-import time
+import timeit
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from fluidnb.debugger import Comparison, Finding, GradientCheck, Report, Verdict
+from fluidnb.debugger.comparison import SAMPLE
 from fluidnb.views import charts
 from fluidnb.views.charts import Chart
-from fluidnb.views.markup import button, count, document, escape, number, prose, shorten, tag, text
+from fluidnb.views.markup import button, count, document, escape, prose, shorten, tag, text
 from fluidnb.views.names import Names
+from fluidnb.views.padding import padding_ops
 
 SIGNS = {"fault": "✕", "warning": "!", "note": "i", "good": "✓"}
 MAX_FINDINGS, MAX_SUBJECTS = 50, 200
 _STATUS = {"wrong": "fault", "unresolved": "warning", "kink": "note", "verified": "good"}
-_EAGER_SECONDS = 0.5  # for comparing parameters before they are asked for
+_EAGER_SECONDS = 1.5  # for comparing parameters before they are asked for
 
 
 def tone_of(report: Report) -> str:
@@ -73,27 +76,41 @@ class Comparer:
         self._check, self._names = check, names
         self._parameters = {v.name: v for v in check.variables}
         order = [*_STATUS]
-        checked = sorted(check.ops, key=lambda one: order.index(one.status))
+        padding = {inner for op in check.run.study.ops for inner in padding_ops(op)}
+        checked = sorted(check.ops, key=lambda one: (order.index(one.status), one.op in padding))
         self._ops = {one.op.outputs[0].name: one for one in checked}
         self._compared: dict[str, Comparison] = {}
-        deadline = time.monotonic() + _EAGER_SECONDS
+        with np.errstate(all="ignore"):
+            run = partial(check.run.compute, [check.run.study.loss])
+            self._run_seconds = min(timeit.repeat(run, number=1, repeat=2))
+        room = _EAGER_SECONDS
         for name in self._parameters:
-            if time.monotonic() < deadline:
+            if (cost := self._cost(name)) <= room:
+                room -= cost
                 self._comparisons(name)
+
+    def _cost(self, name: str) -> float:
+        """Roughly the seconds that a parameter's comparison takes: two runs for each element."""
+        size = self._check.run.leaves[self._parameters[name]].size
+        return (2 * min(size, SAMPLE) + 24) * self._run_seconds
+
+    def is_slow(self, key: str) -> bool:
+        is_pending = key in self._parameters and key not in self._compared
+        return is_pending and self._cost(key) > _EAGER_SECONDS
 
     def key_for(self, selection: str | None) -> str | None:
         """The parameter or op that a selection stands for: itself, or its gradient."""
         if selection is None:
             wrong = [key for key, one in self._ops.items() if one.status == "wrong"]
-            return next(iter([*wrong, *self._parameters, *self._ops]), None)
+            return next(iter([*wrong, *self._compared, *self._ops]), None)
         variable = self._check.run.study.program.variables.get(selection)
         op = variable.op if variable is not None else None
         stem = selection.rpartition("@GRAD")[0]
         for key in (selection, stem if stem in self._parameters else None):
             if key in self._parameters or key in self._ops:
                 return key
-        key = op and (op.forward or op).outputs[0].name
-        return key if key in self._ops else None
+        forward = (op.forward or op).outputs[0].name if op else None
+        return forward if forward in self._ops else None
 
     def subjects_html(self, chosen: str | None) -> str:
         parts = []
@@ -135,7 +152,8 @@ class Comparer:
         parameters = []
         for name in self._parameters:
             if (comparison := self._compared.get(name)) is None:
-                parameters.append(Subject(name, name, "compare", "note"))
+                remark = f"compare, about {max(self._cost(name), 1):.0f} s"
+                parameters.append(Subject(name, name, remark, "note"))
             else:
                 remark = f"error {comparison.error:.0e}".replace("e+00", "").replace("e-0", "e-")
                 parameters.append(Subject(name, name, remark, _tone(comparison)))
@@ -162,7 +180,9 @@ class Comparer:
     def _charts(self, comparison: Comparison) -> list[list[Chart]]:
         analytic, numeric = np.asarray(comparison.analytic), np.asarray(comparison.numeric)
         steps, errors = comparison.error_by_step()
-        ticks = [((n + 0.5) / len(steps), number(steps[n])) for n in range(1, len(steps), 3)]
+        ticks = [
+            ((n + 0.5) / len(steps), f"1e{np.log10(steps[n]):.0f}") for n in range(1, len(steps), 3)
+        ]
         unprobed = np.isnan(numeric)
         scale = max(charts.largest(analytic), charts.largest(numeric))
         with np.errstate(all="ignore"):
@@ -173,12 +193,14 @@ class Comparer:
                 charts.scatter(
                     "numeric against analytic", analytic.ravel(), numeric.ravel(), wrong, 140
                 ),
-                charts.log_lines("error against step size", {"": errors}, 140, charts.axis(ticks)),
+                charts.log_lines(
+                    "error against step size", {"": errors}, 140, charts.axis(ticks), (-9, 0)
+                ),
             ],
             [
-                charts.heat_map("analytic", analytic, 84, scale),
-                charts.heat_map("numeric", numeric, 84, scale, unprobed),
-                charts.heat_map("error", gap, 84, blank=unprobed),
+                charts.heat_map("analytic", analytic, 84, scale, narrow=True),
+                charts.heat_map("numeric", numeric, 84, scale, unprobed, narrow=True),
+                charts.heat_map("error", gap, 84, blank=unprobed, narrow=True),
             ],
         ]
 

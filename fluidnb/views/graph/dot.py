@@ -52,7 +52,7 @@ class _Writer:
                 self.edges[self._source(variable, self.graph), own] = None
 
     def _source(self, variable: Variable, graph: graphviz.Digraph) -> str:
-        if variable.op in self._ids:
+        if variable.op is not None and variable.op in self._ids:
             return self._ids[variable.op]
         if variable not in self._ids:
             own = self._ids[variable] = f"n{len(self._ids)}"

@@ -20,6 +20,7 @@ from fluidnb.views.names import Names
 ATTEMPTS = ((110, 260), (60, 60), (16, 16))
 MAX_WORK, MAX_SECONDS = 25_000, 2.0  # for one attempt
 MAX_MATCHES = 50
+MAX_WIDTH = 1350  # what a notebook shows at a scale that can still be read
 
 
 class Drawing:
@@ -31,7 +32,13 @@ class Drawing:
         self.folds = dict(folds or {})  # the user's choices, oldest first; True is open
         self._attempt = 0
         self._lanes = Lanes(Outline(program, ATTEMPTS[0][1]))
+        self._overview: dict[str, bool] = {}
         self.scene = self._lay_out()
+        if self.scene.width > MAX_WIDTH:  # both graphs in view matter more than every layer's ops
+            scopes = [item for item in self._lanes.outline.root.children if item.kind == "scope"]
+            self._overview = {item.key: False for item in scopes if item.size > 3}
+            if self._overview:
+                self.scene = self._lay_out()
 
     def refold(self, folds: Mapping[str, bool]) -> None:
         self.folds = dict(folds)
@@ -51,7 +58,7 @@ class Drawing:
         return self._scene(0, Allowance(MAX_WORK, float("inf")))
 
     def _scene(self, budget: int, allowance: Allowance) -> Scene:
-        opened = self._lanes.outline.opened(self.folds, budget)
+        opened = self._lanes.outline.opened(self._overview | self.folds, budget)
         return Scene(self._lanes, self.names, opened, self.folds, allowance)
 
     def item_of(self, variable: Variable) -> Item | None:

@@ -62,7 +62,7 @@ def _lines(block: Block, results: Sequence[tuple[str, Variable]]) -> list[str]:
     ops = live_ops(block.ops, [result for _, result in results])
     uses = Counter([*(v for op in ops for v in op.inputs), *(v for _, v in results)])
     terms: dict[Variable, _Term] = {}
-    lines = []
+    lines: list[str] = []
 
     def term(v: Variable) -> _Term:
         if v.kind == "constant":
@@ -95,7 +95,8 @@ def _applied(op: Operator, operands: list[_Term]) -> _Term:
         if op.type == "negative":
             return _Term(f"−{operands[0].within(_NEGATION + 1)}", _NEGATION)
         rank = op.outputs[0].ndim
-        if op.type == "transpose" and op.attrs["axes"] == (*range(rank - 2), rank - 1, rank - 2):
+        axes = op.attrs.get("axes") or (*reversed(range(rank)),)
+        if op.type == "transpose" and axes == (*range(rank - 2), rank - 1, rank - 2):
             return _Term(f"{operands[0].within(_ATOM)}ᵀ")
     defaults = op.definition.defaults
     settings = [

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping
+from itertools import pairwise
 from typing import TypeAlias
 
 from fluidnb.views.graph.layered import Allowance, Box, Point, Tier, Wire, arrange
@@ -106,7 +107,7 @@ def _path(source: Item, target: Item) -> list[tuple[Item, Item | None, Item | No
         shared = ups.pop()
         downs.pop()
     return [
-        *((group, item, None) for item, group in zip(ups, ups[1:], strict=False)),
+        *((group, item, None) for item, group in pairwise(ups)),
         (shared, ups[-1], downs[-1]),
-        *((group, None, item) for group, item in zip(downs[::-1], downs[-2::-1], strict=False)),
+        *((group, None, item) for group, item in pairwise(downs[::-1])),
     ]

@@ -186,11 +186,11 @@ def _array(title: str, array: Array) -> str:
     matrix = charts.as_matrix(array)
     height = min(max(len(matrix) * 14, 20), 56)
     finite = matrix[np.isfinite(matrix)]
-    facts = ["×".join(map(str, np.shape(array))) or "scalar"]
+    facts = [str(np.shape(array)) if np.ndim(array) else "scalar"]
     facts += [f"{number(finite.min())} to {number(finite.max())}"] if finite.size > 1 else []
     for word, test in (("NaN", np.isnan), ("Inf", np.isinf)):
         facts += [f"{amount:,} {word}"] if (amount := int(test(matrix).sum())) else []
-    chart = charts.heat_map(shorten(title, 19), matrix, height)
+    chart = charts.heat_map(shorten(title, 17), matrix, height)
     return chart.html() + tag("small", ", ".join(facts))
 
 

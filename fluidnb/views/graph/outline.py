@@ -14,9 +14,21 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from fluidnb.backward.paths import BlockOpDef
 from fluidnb.program import Block, Operator, Program, Variable
+from fluidnb.views.padding import padding_ops
 
 Kind: TypeAlias = Literal[
-    "op", "leaf", "input", "output", "control", "block", "branch", "scope", "repeat", "round", "run"
+    "op",
+    "leaf",
+    "input",
+    "output",
+    "control",
+    "block",
+    "branch",
+    "scope",
+    "repeat",
+    "round",
+    "run",
+    "padding",
 ]
 
 MIN_ROUNDS, MIN_REPEATED_OPS = 4, 24  # shorter repeats read better written out
@@ -77,16 +89,22 @@ class Outline:
         self.uses: list[Use] = []
         self._fan_out = fan_out
         self._waiting: list[Item] = []  # data that has just been read for the first time
-        items = self._items(program.blocks[0], 0, top=True)
+        loops = (block.owner for block in program.blocks if block.owner)
+        self._padding = {inner for op in loops for inner in padding_ops(op)}
+        # A few inputs stay in view. Many go with their first readers, and so fold with them.
+        is_many = sum(v.kind == "data" for v in program.variables.values()) > fan_out // 8
+        items = self._items(program.blocks[0], 0, top=is_many)
         read = {use.variable for use in self.uses}
         for variable in program.variables.values():
             if variable.kind in ("data", "parameter") and variable not in read:
                 items.append(self._node("leaf", variable))
-        self.root = Item("run", "").adopt(self._grouped(items))
+        self.root = Item("run", "").adopt(self._waiting + self._grouped(items))
 
     def source(self, variable: Variable) -> Item | None:
         """The item that a value comes from; None for what is drawn beside each use."""
-        return self.of_variable.get(variable) or (variable.op and self.of_op.get(variable.op))
+        return self.of_variable.get(variable) or (
+            self.of_op.get(variable.op) if variable.op else None
+        )
 
     def opened(self, choices: Mapping[str, bool], budget: int) -> set[Item]:
         """The groups to open: those chosen, and outermost first the others that fit the budget."""
@@ -96,9 +114,11 @@ class Outline:
             item = todo.popleft()
             assert item.parent is not None
             fits = shown + len(item.children) <= budget
-            is_repeated = item.parent.kind == "repeat" and item is not item.parent.children[0]
-            by_default = fits and item.kind != "repeat" and not is_repeated
-            if item.children and choices.get(item.key, by_default):
+            is_one_of_many = item.parent.kind == "repeat" or item.kind in ("round", "run")
+            first = next(other for other in item.parent.children if other.kind == item.kind)
+            is_sample = item is first and (item.kind != "run" or shown < 40)
+            by_default = is_sample if is_one_of_many else item.kind not in ("repeat", "padding")
+            if item.children and choices.get(item.key, fits and by_default):
                 opened.add(item)
                 shown += len(item.children)
                 todo += item.children
@@ -114,11 +134,17 @@ class Outline:
 
     def _scoped(self, ops: Sequence[Operator], depth: int, top: bool) -> list[Item]:
         items: list[Item] = []
-        for scope, run in groupby(ops, lambda op: op.scope[depth : depth + 1]):
+
+        def group_of(op: Operator) -> tuple[str, ...] | bool:
+            return op.scope[depth : depth + 1] or op in self._padding
+
+        for scope, run in groupby(ops, group_of):
             for members in [[*run]] if scope else ([op] for op in run if op.outputs):
-                if scope:
+                if isinstance(scope, tuple):
                     inside = self._grouped(self._scoped(members, depth + 1, False))
                     item = self._group("scope", inside, scope[0], depth)
+                elif scope:
+                    item = self._group("padding", [*map(self._op, members)], "padding")
                 else:
                     item = self._op(members[0])
                 if top and self._waiting:
@@ -138,10 +164,9 @@ class Outline:
 
     def _inside(self, op: Operator, definition: BlockOpDef) -> list[Item]:
         children = []
-        for variable in definition.controls(op):
-            if variable.block not in op.blocks:
-                children.append(Item("control", f"▸control {op.outputs[0].name}", op, variable))
-                self._use(variable, op, children[-1])
+        if op.type == "cond":
+            children.append(Item("control", f"▸if {op.outputs[0].name}", op, op.inputs[0]))
+            self._use(op.inputs[0], op, children[-1])
         titles = ("test", "body") if op.type == "while_loop" else ("if true", "if false")
         for block, title in zip(op.blocks, titles, strict=False):
             inputs = [self._node("input", variable, op) for variable in block.inputs]

@@ -15,6 +15,7 @@ from fluidnb.views.graph.seats import BADGE_ROOM, CHIP_GAP, CHIP_PITCH, Furnishe
 from fluidnb.views.graph.shapes import BADGE_HEIGHT, Arrow, Heading, Node
 from fluidnb.views.markup import count, shorten, text_width
 from fluidnb.views.names import Names
+from fluidnb.views.padding import is_plumbing
 
 TOP, MARGIN, LANE_GAP = 42.0, 14.0, 28.0
 
@@ -83,7 +84,7 @@ class Scene:
                         return chip
         if item := self.lanes.outline.source(variable):
             return self.seat_of[item].cells[0].main
-        return variable.op and self.of_op.get(variable.op)
+        return self.of_op.get(variable.op) if variable.op else None
 
     def _seat(self, opened: set[Item]) -> list[Seat]:
         seats, todo = [], self.lanes.outline.root.children[::-1]
@@ -97,6 +98,8 @@ class Scene:
         seat_of, outline = self.seat_of, self.lanes.outline
         for use in outline.uses:
             target = seat_of[use.target]
+            if target.item.kind == "padding" and is_plumbing(use.op, use.variable):
+                continue
             if use.source is None:
                 target.beside.setdefault(use.variable, []).append(use)
                 # What is computed from a gradient belongs below that gradient's loss.

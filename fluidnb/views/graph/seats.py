@@ -125,15 +125,22 @@ class Furnisher:
         held = self._lanes.at_node(lane, item)
         if held is None or (lane and item.kind == "control"):
             return None
-        op, role = item.op, variable.kind
+        op, role = item.op, str(variable.kind)
         if op is not None:
             group = op.outputs if item.kind == "output" else variable.block.inputs
             is_state = any(v is variable for v in group[: op.attrs.get("states", 0)])
-            words = {"input": ("each step", "↻ previous"), "output": ("out", "↻ next")}
+            words = {
+                "input": ("each step", "↻ previous"),
+                "output": ("result" if op.type == "cond" else "stacked", "↻ next"),
+            }
             role = words[item.kind][is_state] if item.kind in words else "decides"
         title = self._names(variable) + "@GRAD" * len(lane)
         if self._names.own(variable) is None and op is not None:
-            title = {"input": "in", "output": "out", "control": "test"}[item.kind]
+            title = {
+                "input": "input",
+                "output": "output",
+                "control": "if",
+            }[item.kind]
             title = ("state" if "↻" in role else title) + "@GRAD" * len(lane)
         subtitle = shape_text(variable) if role == "data" else role
         if item.kind == "leaf" and role != "data":
@@ -150,7 +157,7 @@ class Furnisher:
             subtitle = f"× {length}" if length is not None and "?" not in str(length) else ""
         else:
             subtitle = count(len(ops), "op")
-            if item.kind != "scope" and not lane:
+            if item.kind not in ("scope", "padding") and not lane:
                 common = Counter(op.type for op in ops if op is not own).most_common(2)
                 subtitle += ": " * bool(common) + ", ".join(type for type, _ in common)
         key = own.outputs[0].name if own and lane else item.key

@@ -74,4 +74,5 @@ class Heading(NamedTuple):
 
 def shape_text(variable: Variable) -> str:
     sizes = "×".join(map(str, variable.shape)) or "scalar"
+    sizes = f"({sizes},)" if sizes.isdigit() else sizes
     return sizes if variable.is_float else f"{sizes} {variable.dtype}"

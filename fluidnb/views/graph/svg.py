@@ -70,11 +70,16 @@ def _node(node: Node, number: int, tone: str, mark: Mark | None) -> str:
         opacity = f"{0.06 + 0.44 * mark.strength:.2f}"
         parts.append(tag("rect", class_=f"tint {mark.style}", fill_opacity=opacity, **outline))
     title, subtitle = shorten(node.title), shorten(node.subtitle)
+    toggle = 12.0
     if node.is_open:
-        parts.append(text(title, TOGGLE_WIDTH + 6, 16, "title start"))
-        if subtitle and node.style == "frame":
-            start = TOGGLE_WIDTH + 12 + text_width(title, TITLE_SIZE)
-            parts.append(text(subtitle, start, 16, "small start"))
+        start = TOGGLE_WIDTH + 6
+        if node.style == "frame" and node.lane % 2:  # the corner that edges avoid is mirrored too
+            parts.append(text(title, width - start, 16, "title end"))
+            toggle = width - toggle
+        else:
+            parts.append(text(title, start, 16, "title start"))
+            start += text_width(title, TITLE_SIZE) + 6
+            parts += [text(subtitle, start, 16, "small start")] * bool(subtitle)
     else:
         middle = (width + TOGGLE_WIDTH * bool(node.fold)) / 2
         parts.append(text(title, middle, height / 2 + (-2 if subtitle else 3.6), "title"))
@@ -84,7 +89,9 @@ def _node(node: Node, number: int, tone: str, mark: Mark | None) -> str:
         level = 12.0 if node.is_open else height / 2 - 6 * bool(subtitle)
         sign = tag("path", d="M-3 0h6" if node.is_open else "M-3 0h6M0-3v6")
         button = tag("circle", r=9, class_="reach") + tag("circle", r=5.5) + sign
-        parts.append(tag("g", button, transform=f"translate(12 {level:.1f})", class_="toggle"))
+        parts.append(
+            tag("g", button, transform=f"translate({toggle:.1f} {level:.1f})", class_="toggle")
+        )
     if mark:
         parts.append(_tag(node, mark))
     if (title, subtitle) != (node.title, node.subtitle):
@@ -102,8 +109,8 @@ def _tag(node: Node, mark: Mark) -> str:
     """An overlay's words, on the corner that the node's badges leave free."""
     width = text_width(mark.words, 9) + 8
     left = -8.0 if node.lane % 2 else node.width + 8 - width
-    label = tag("rect", x=left, y=-9, width=width, height=13, rx=3)
-    return tag("g", label + text(mark.words, left + width / 2, 0.8), class_=f"tag {mark.style}")
+    label = tag("rect", x=left, y=-11, width=width, height=13, rx=3)
+    return tag("g", label + text(mark.words, left + width / 2, -1.2), class_=f"tag {mark.style}")
 
 
 def _arrow(arrow: Arrow, number: int, tone: str) -> str:
@@ -111,7 +118,8 @@ def _arrow(arrow: Arrow, number: int, tone: str) -> str:
     if arrow.style in ("feed", "update"):
         (start, level), back = before[0], 5 if before[0][0] > x else -5
         middle = (start + x + back) / 2
-        line = f"M{start:.1f} {level:.1f}C{middle:.1f} {level:.1f} {middle:.1f} {y:.1f} {x + back:.1f} {y:.1f}"
+        line = f"M{start:.1f} {level:.1f}C{middle:.1f} {level:.1f} {middle:.1f} {y:.1f}"
+        line += f" {x + back:.1f} {y:.1f}"
         head = f"M{x:.1f} {y:.1f}l{back} -3v6z"
     else:
         back = 5 if before[0][1] > y else -5

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import base64
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, ClassVar
 
@@ -19,9 +19,35 @@ from fluidnb.views import page
 from fluidnb.views.markup import style_sheet, tag
 from fluidnb.views.names import Names
 
+# With no kernel, JupyterLab writes "model not found" in the widget's place, under the picture.
+_NO_APOLOGY = tag(
+    "style",
+    ".jp-OutputArea-child:has([class^=fl-picture]) + * "
+    ".jp-OutputArea-output.jupyter-widgets:not(:has(*)) { display: none }",
+)
+
 
 def synced(trait: Any, **metadata: Any) -> Any:
     return trait.tag(sync=True, **metadata)
+
+
+class _Refusal(Error, traitlets.TraitError):
+    """traitlets takes back a batch of changes only for an error of its own kind."""
+
+
+def validates(*names: str) -> Callable[[Callable[[Any, Any], Any]], Any]:
+    """`traitlets.validate`, for a method that raises our errors."""
+
+    def decorate(check: Callable[[Any, Any], Any]) -> Any:
+        def checked(self: Any, proposal: Any) -> Any:
+            try:
+                return check(self, proposal)
+            except Error as error:
+                raise _Refusal(error.problem, error.remedy) from None
+
+        return traitlets.validate(*names)(checked)
+
+    return decorate
 
 
 class Pictured(ipywidgets.DOMWidget):  # type: ignore[misc]
@@ -52,7 +78,7 @@ class Pictured(ipywidgets.DOMWidget):  # type: ignore[misc]
             for svg in self._pictures()
             for data in [base64.b64encode(svg.encode()).decode()]
         )
-        html = tag("div", "".join(images), class_=f"fl-picture-{self._picture}")
+        html = tag("div", "".join(images) + _NO_APOLOGY, class_=f"fl-picture-{self._picture}")
         return {"text/html": html, "text/plain": self._plain()}
 
     def _ipython_display_(self) -> None:
@@ -67,7 +93,7 @@ class Pictured(ipywidgets.DOMWidget):  # type: ignore[misc]
             self._handle.update(self._picture_bundle(), raw=True)  # type: ignore[no-untyped-call]
 
 
-class View(Pictured, anywidget.AnyWidget):  # type: ignore[misc]
+class View(Pictured, anywidget.AnyWidget):
     """`selection` is a variable's name, and stands for the op that makes it too. It can be set
     to a variable, an op or a name. `step` is the time index in a loop."""
 
@@ -100,7 +126,7 @@ class View(Pictured, anywidget.AnyWidget):  # type: ignore[misc]
         finally:
             self._is_following = False
 
-    @traitlets.validate("selection")
+    @validates("selection")
     def _valid_selection(self, proposal: Any) -> str | None:
         value = proposal["value"]
         is_group = isinstance(value, str) and value.startswith("▸")
@@ -127,7 +153,7 @@ class View(Pictured, anywidget.AnyWidget):  # type: ignore[misc]
         try:
             yield
         except Exception as error:
-            self.error = f"{type(error).__name__}: {in_words(error)}"
+            self.error = in_words(error)
 
     def set_state(self, sync_data: Mapping[str, Any]) -> None:
         with self._showing_errors():
@@ -149,7 +175,7 @@ class View(Pictured, anywidget.AnyWidget):  # type: ignore[misc]
             super().close()
             self.layout.close()
             for name in ("program", "_names", *self._held):
-                vars(self).pop(name, None)
+                self.__dict__.pop(name, None)
             for name, trait in self.traits(bulky=True).items():
                 self._trait_values[name] = trait.default()
 
@@ -158,4 +184,4 @@ def in_words(error: Exception) -> str:
     """An error without its line, which for a click is somewhere in the widget library."""
     if isinstance(error, Error):
         return "\n".join(line for line in str(error).split("\n") if not line.startswith("  In "))
-    return str(error)
+    return f"{type(error).__name__}: {error}"

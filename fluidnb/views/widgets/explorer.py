@@ -14,7 +14,7 @@ from fluidnb.views.graph.svg import Mark
 from fluidnb.views.markup import button, count, prose, tag
 from fluidnb.views.names import Names
 from fluidnb.views.replay import Trial, forward_copy
-from fluidnb.views.widgets.base import synced
+from fluidnb.views.widgets.base import synced, validates
 from fluidnb.views.widgets.graph_view import Graph
 
 MAX_LOSSES = 50
@@ -59,13 +59,13 @@ class BackwardExplorer(Graph):
     def _forward_variable(self, item: object) -> Variable:
         return self._forward.find(self._name_of(item))
 
-    @traitlets.validate("loss")
+    @validates("loss")
     def _valid_loss(self, proposal: Any) -> str:
         loss = self._forward_variable(proposal["value"])
         require_loss(loss, "BackwardExplorer")
         return loss.name
 
-    @traitlets.validate("parameter_list")
+    @validates("parameter_list")
     def _valid_parameters(self, proposal: Any) -> list[str] | None:
         if (given := proposal["value"]) is None:
             return None
@@ -73,7 +73,7 @@ class BackwardExplorer(Graph):
             given = [given]
         return [self._forward_variable(item).name for item in given]
 
-    @traitlets.validate("stop_gradient")
+    @validates("stop_gradient")
     def _valid_flags(self, proposal: Any) -> dict[str, bool]:
         flags = {self._forward_variable(key): bool(on) for key, on in proposal["value"].items()}
         return {v.name: on for v, on in flags.items() if on != v.stop_gradient}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import traitlets
 from IPython.core.getipython import get_ipython
@@ -19,13 +19,13 @@ from fluidnb.views.graph.overlays import TITLES, Overlays
 from fluidnb.views.graph.shapes import Node
 from fluidnb.views.graph.svg import Mark
 from fluidnb.views.names import Names
-from fluidnb.views.widgets.base import View, synced
+from fluidnb.views.widgets.base import View, synced, validates
 
 
 class Graph(View):
     """A view with a graph in it."""
 
-    _held = ("_drawing", "_inspector")
+    _held: ClassVar[tuple[str, ...]] = ("_drawing", "_inspector")
 
     height: int = synced(traitlets.Int(560, min=120))  # the most that the graph takes, in pixels
     folds: dict[str, bool] = traitlets.Dict()  # type: ignore[assignment]
@@ -125,7 +125,7 @@ class GraphView(Graph):
         self.height, self._version = height, program.version
         self._draw(program, names)
         self.overlay = overlay
-        self._shell = get_ipython() if live else None  # type: ignore[no-untyped-call]
+        self._shell = get_ipython() if live else None
         if self._shell:
             self._shell.events.register("post_run_cell", self._after_cell)
 
@@ -137,7 +137,7 @@ class GraphView(Graph):
             self.update_picture()
 
     def close(self) -> None:
-        if shell := vars(self).pop("_shell", None):
+        if shell := self.__dict__.pop("_shell", None):
             shell.events.unregister("post_run_cell", self._after_cell)
         super().close()
 
@@ -162,7 +162,7 @@ class GraphView(Graph):
                 'A view of a trace has "gradient", "time" and "memory"; `report=` adds "findings".',
             )
 
-    @traitlets.validate("overlay")
+    @validates("overlay")
     def _valid_overlay(self, proposal: Any) -> Any:
         self._require_overlay(proposal["value"])
         return proposal["value"]

@@ -29,7 +29,9 @@ class ReportView(View):
                 "Pass what fl.check_gradients or fl.diagnose returned.",
             )
         study = report.run.study
-        self.report, self._comparer, self._key = report, None, None
+        self.report = report
+        self._comparer: verdict.Comparer | None = None
+        self._key: str | None = None
         super().__init__("report", study.user_program, Names(study.user_program))
         if part != "plots":
             self._findings = verdict.findings_html(report, self._names)
@@ -48,6 +50,8 @@ class ReportView(View):
         if self._comparer is None:
             return
         key = self._comparer.key_for(self.selection)
+        if key is not None and self._is_following and self._comparer.is_slow(key):
+            return  # only a click on the parameter in this view is worth that wait
         if key is not None and key != self._key and (self.selection or self._key is None):
             with self.hold_sync():
                 self._plots, self._key = self._comparer.plots_html(key), key

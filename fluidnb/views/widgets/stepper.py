@@ -15,7 +15,7 @@ from fluidnb.program import Error, Variable
 from fluidnb.views.markup import number, prose
 from fluidnb.views.names import Names
 from fluidnb.views.timeline import Timeline, loops_of
-from fluidnb.views.widgets.base import View, synced
+from fluidnb.views.widgets.base import View, synced, validates
 
 
 class Stepper(View):
@@ -108,8 +108,9 @@ class Stepper(View):
                 f"the {'gradient' if stop.backward else 'value'} of `{self._names(stop.variable)}`"
             )
             when = "outside the loop" if stop.step is None else f"at step {stop.step}"
-            peak = number(float(np.abs(stop.value).max(initial=0)))
-            self._notice = prose(f"{found} {what} {when}; its largest element is {peak}.")
+            peak = float(np.abs(stop.value).max(initial=0))
+            size = f", which reaches {number(peak)}" if np.isfinite(peak) else ""
+            self._notice = prose(f"{found} {what} {when}{size}.")
         return stop
 
     def _row_of(self, stop: Stop) -> int:
@@ -154,7 +155,8 @@ class Stepper(View):
             "stations": timeline.stations(),
             "weights": [[v.name, self._names(v)] for v in timeline.weights],
             "loops": [
-                [str(n), f"{op.type}, line {op.source.line}"] for n, op in enumerate(self._loops)
+                [str(n), f"{'/'.join(op.scope) or op.type}, line {op.source.line}"]
+                for n, op in enumerate(self._loops)
             ],
         }
 
@@ -170,7 +172,7 @@ class Stepper(View):
         if around and (op := around[0].forward or around[0]) in self._loops:
             self.loop = self._loops.index(op)
 
-    @traitlets.validate("step", "row", "loop")
+    @validates("step", "row", "loop")
     def _in_range(self, proposal: Any) -> Any:
         name, value = proposal["trait"].name, proposal["value"]
         limit = len(self._loops) if name == "loop" else self._timeline.length
@@ -179,17 +181,19 @@ class Stepper(View):
             raise Error(f"`{name}` runs from 0 to {limit - 1}, but got {value}.")
         return value
 
-    @traitlets.validate("variables")
+    @validates("variables")
     def _valid_variables(self, proposal: Any) -> list[str]:
         given, known = proposal["value"], self._timeline.variables
         by_label = {self._names(v): name for name, v in known.items()} | {n: n for n in known}
         items = [given] if isinstance(given, str | Variable) else given
-        names = [by_label.get(item) or self._name_of(item) for item in items]
+        names = [
+            (isinstance(item, str) and by_label.get(item)) or self._name_of(item) for item in items
+        ]
         for name in set(names) - known.keys():
             raise Error(f"`{self._names.of(name)}` is not a float variable of the loop's step.")
         return names
 
-    @traitlets.validate("weight")
+    @validates("weight")
     def _valid_weight(self, proposal: Any) -> str | None:
         name = None if proposal["value"] is None else self._name_of(proposal["value"])
         if name is not None and name not in [v.name for v in self._timeline.weights]:

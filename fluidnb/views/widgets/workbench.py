@@ -12,7 +12,8 @@ from fluidnb.debugger import Report, check_gradients, diagnose, trace
 from fluidnb.executor.feeding import Feed
 from fluidnb.program import Variable
 from fluidnb.views.timeline import loops_of
-from fluidnb.views.widgets.base import Pictured, View
+from fluidnb.views.verdict import subject_of
+from fluidnb.views.widgets.base import Pictured, View, validates
 from fluidnb.views.widgets.explorer import BackwardExplorer
 from fluidnb.views.widgets.graph_view import GraphView
 from fluidnb.views.widgets.report_view import ReportView
@@ -64,6 +65,9 @@ class Workbench(Pictured, ipywidgets.VBox):  # type: ignore[misc]
         self.step = self.stepper and self.stepper.step
         for source in (self, *self._views):
             source.observe(self._spread, _SHARED)
+        for first in self.report.findings[:1]:
+            self.findings.follow("selection", subject_of(first))
+            self.step = first.step if first.steps else self.step
 
     def to_svg(self) -> str:
         return self.graph.to_svg()
@@ -83,7 +87,7 @@ class Workbench(Pictured, ipywidgets.VBox):  # type: ignore[misc]
     def _plain(self) -> str:
         return str(self.report)
 
-    @traitlets.validate("selection")
+    @validates("selection")
     def _valid_selection(self, proposal: Any) -> Any:
         return proposal["value"] if self._is_spreading else self.graph._valid_selection(proposal)
 
@@ -92,11 +96,10 @@ class Workbench(Pictured, ipywidgets.VBox):  # type: ignore[misc]
             return
         self._is_spreading = True
         try:
-            # A selection can move the stepper to another loop, and so to another step.
-            cursor = {"step": self.step} | {change["name"]: change["new"]}
-            for name, value in reversed(cursor.items()):
-                setattr(self, name, value)
-                for view in self._views:
-                    view.follow(name, value)
+            setattr(self, change["name"], change["new"])
+            for view in self._views:
+                view.follow(change["name"], change["new"])
+            if self.stepper:  # a selection can take it to another loop, which starts at its end
+                self.stepper.follow("step", self.step)
         finally:
             self._is_spreading = False
