@@ -1,0 +1,84 @@
+"""The check's side: a handle on a student's answer that gives plain values and nothing else."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from fluidnb.course import wire
+from fluidnb.program import Array
+
+_MAX_HINT = 900
+
+
+class Wrong(Exception):
+    """Raised by a criterion that is not met. The student sees `hint`."""
+
+    def __init__(self, hint: str, status: str = "wrong") -> None:
+        super().__init__(hint)
+        self.hint = hint if len(hint) <= _MAX_HINT else f"{hint[:_MAX_HINT]}…"
+        self.status = status
+
+
+def status_of(exception: str) -> str:
+    """The status for an exception of this name in a student's code."""
+    return {
+        "NotImplementedError": "unanswered",
+        "SyntaxError": "syntax_error",
+        "IndentationError": "syntax_error",
+        "TabError": "syntax_error",
+        "StdinNotImplementedError": "input",
+        "MemoryError": "out_of_memory",
+    }.get(exception, "error")
+
+
+class Answer:
+    """What the student bound to `name`. `send` carries a request to wherever their code lives."""
+
+    def __init__(self, name: str, send: Callable[[str], str]) -> None:
+        self.name, self._send = name, send
+
+    def value(self) -> Any:
+        """The answer itself, if it is plain data."""
+        return self._ask("value")
+
+    def call(self, *arguments: object) -> Any:
+        """Call it on copies of plain data: numbers, text, arrays, lists, tuples and dicts."""
+        return self._ask("call", arguments=arguments)
+
+    def run(
+        self,
+        *arguments: object,
+        feed: Mapping[str, Array] | None = None,
+        parameters: Mapping[str, Array] | None = None,
+    ) -> Any:
+        """Call it in a fresh program, with a variable for each array, and run what it returns.
+
+        `feed` and `parameters` give values to the variables that it declares itself.
+        """
+        return self._ask("run", arguments=arguments, feed=feed, parameters=parameters)
+
+    def gradients(self, *arguments: object, upstream: Array | None = None) -> Any:
+        """As `run`, but gives the gradient for each float array; zeros where none arrives."""
+        return self._ask("gradients", arguments=arguments, upstream=upstream)
+
+    def diagnosis(self, *arguments: object) -> str:
+        """What `fl.diagnose` says first of the loss that it returns. For hints, never verdicts."""
+        return "".join(map(str, self._ask("diagnose", arguments=arguments)[:1]))
+
+    def _ask(self, action: str, **options: object) -> Any:
+        text = self._send(wire.encode((self.name, action, options)))
+        try:
+            reply = wire.decode(text)
+        except (ValueError, TypeError, OverflowError, RecursionError):
+            reply = None
+        match reply:
+            case (str("value"), value):
+                return value
+            case (str("unanswered"), _):
+                raise Wrong("Not answered yet.", "unanswered")
+            case (str("missing"), _):
+                raise Wrong(f"`{self.name}` is not defined. Run its cell first.", "missing_cell")
+            case (str("unfit"), str(message)):
+                raise Wrong(message)
+            case (str("raised"), (str(exception), str(message))):
+                raise Wrong(f"{exception}: {message}", status_of(exception))
+        raise Wrong("The notebook's reply to the check could not be read.", "error")

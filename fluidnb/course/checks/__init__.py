@@ -1,0 +1,1 @@
+"""The criteria of the built-in lessons, a module for each notebook."""

@@ -1,0 +1,142 @@
+"""What criteria are written with. Each hint describes the mistake and keeps the answer back."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from fluidnb.course.answer import Answer, Wrong
+from fluidnb.debugger import check_op
+from fluidnb.program import Array
+from fluidnb.registry import OpDef
+
+
+def expect(condition: object, hint: str) -> None:
+    if not condition:
+        raise Wrong(hint)
+
+
+def expect_close(
+    got: object,
+    wanted: Any,
+    what: str = "The result",
+    mistakes: Mapping[str, Any] | None = None,
+    tolerance: float = 1e-6,
+) -> None:
+    """Require the same shape and numbers, to `tolerance` times the largest wanted number.
+
+    `mistakes` maps a hint to the value that a known mistake would give.
+    """
+    value, wanted = as_numbers(got, what), np.asarray(wanted, float)
+
+    def matches(other: Any) -> bool:
+        slack = tolerance * np.abs(np.nan_to_num(other)).max(initial=1e-12)
+        return value.shape == np.shape(other) and np.allclose(value, other, 0, slack, True)
+
+    if matches(wanted):
+        return
+    for hint, mistaken in (mistakes or {}).items():
+        expect(not matches(mistaken), hint)
+    expect(not matches(wanted.T), f"{what} is transposed.")
+    _expect_shape(value, wanted.shape, what)
+    expect(np.isfinite(value).all(), f"{what} holds NaN or Inf.")
+    expect(value.any(), f"{what} is zero.")
+    expect(not matches(-wanted), f"{what} has the wrong sign.")
+    if np.count_nonzero(wanted) > 1:  # for a single number, the factor would give it away
+        factor = np.vdot(value, wanted) / np.vdot(wanted, wanted)
+        expect(not matches(factor * wanted), f"{what} is off by a factor of {factor:.4g}.")
+    right = np.count_nonzero(np.isclose(value, wanted, tolerance, 0))
+    expect(not right, f"{what} is wrong in {value.size - right} of its {value.size} elements.")
+    raise Wrong(f"{what} has the right shape, but not the right value.")
+
+
+def expect_rule(
+    answer: Answer,
+    kernel: Callable[..., Array],
+    *samples: Array,
+    only: int | None = None,
+    overwritten: Collection[int] = (),
+) -> None:
+    """Require that the answer is the gradient rule, `rule(dy, y, *inputs)`, of `kernel(xp, ...)`.
+
+    `fl.check_op` judges it, with a random upstream gradient, and words the hint. `only` picks one
+    input's gradient. The rule is shown NaN in place of the inputs in `overwritten`.
+    """
+    op = OpDef(answer.name.removesuffix("_rule"), kernel, builtin=False, registered=False)
+    judged = [i for i, x in enumerate(samples) if x.dtype.kind == "f" and only in (None, i)]
+    failures: list[Wrong] = []
+
+    def students(dy: Array, y: Array, *inputs: Array) -> list[Array]:
+        shown = [x * np.nan if i in overwritten else x for i, x in enumerate(inputs)]
+        return _gradients(answer.run(dy, y, *shown), inputs, op.input_names, judged, overwritten)
+
+    def relay(xp: Any, dy: Array, y: Array, *inputs: Array, place: int) -> Array:
+        if not isinstance(dy, np.ndarray):
+            raise TypeError("The student's side takes arrays, so this kernel cannot be traced.")
+        try:
+            if not failures:
+                return students(dy, y, *inputs)[place]
+        except Wrong as wrong:  # the debugger would take it for the failure of an op
+            failures.append(wrong)
+        return np.zeros_like(inputs[judged[place]])
+
+    def shape(dy: Any, y: Any, *inputs: Any, place: int) -> Any:
+        return inputs[judged[place]].shape
+
+    remote = OpDef("answer", relay, shape, builtin=False, registered=False)
+
+    @op.gradient
+    def _(dy: Any, y: Any, *inputs: Any) -> tuple[Any, ...]:
+        found = {i: remote(dy, y, *inputs, place=place) for place, i in enumerate(judged)}
+        return tuple(map(found.get, range(len(inputs))))
+
+    def applied(*varied: Any) -> Any:
+        given = dict(zip(judged, varied, strict=True))
+        return op(*(given.get(i, x) for i, x in enumerate(samples)))
+
+    y = np.asarray(kernel(np, *samples))
+    students(np.ones_like(y), y, *samples)  # most failures show here, at no cost
+    report = check_op(applied, *(samples[i] for i in judged))
+    if failures:
+        raise failures[0]
+    if not report.ok:
+        raise Wrong(report.findings[0].headline)
+
+
+def _gradients(
+    returned: object,
+    inputs: Sequence[Array],
+    names: Sequence[str],
+    judged: Sequence[int],
+    overwritten: Collection[int],
+) -> list[Array]:
+    gradients = returned if isinstance(returned, tuple) else (returned,)
+    expect(
+        len(gradients) == len(inputs),
+        f"The rule must return one gradient for each input ({', '.join(names)}), with `None` "
+        f"where there is none, but it returns {len(gradients)}.",
+    )
+    arrays = []
+    for i in judged:
+        what = f"The gradient for `{names[i]}`"
+        arrays.append(as_numbers(gradients[i], what))
+        _expect_shape(arrays[-1], inputs[i].shape, what)
+        if not np.isfinite(arrays[-1]).all():
+            lost = " and ".join(f"`{names[i]}`" for i in overwritten)
+            why = f" The op has overwritten {lost}, so the rule may not read it." * bool(lost)
+            raise Wrong(f"{what} holds NaN or Inf.{why}")
+    return arrays
+
+
+def as_numbers(value: Any, what: str) -> Array:
+    expect(value is not None, f"{what} is `None`. Is a `return` missing?")
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        raise Wrong(f"{what} must be one array, but its parts differ in shape.") from None
+    expect(array.dtype.kind in "biuf", f"{what} must be numbers, not {type(value).__name__}.")
+    return array.astype(float)
+
+
+def _expect_shape(value: Array, shape: tuple[int, ...], what: str) -> None:
+    expect(value.shape == shape, f"{what} has shape {value.shape}, but should have shape {shape}.")

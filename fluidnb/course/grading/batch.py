@@ -1,0 +1,145 @@
+"""Grading many notebooks: finding them, and sharing them among threads or Dask workers."""
+
+import hashlib
+import os
+import threading
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import TypeAlias
+
+from fluidnb.course.grading.examining import grade
+from fluidnb.course.grading.job import Grade, Problem, Settings
+from fluidnb.program import Error
+
+MAX_BYTES = 256 * 2**20
+_IN_FLIGHT_BYTES = 512 * 2**20
+_IN_FLIGHT = 512
+
+Submit: TypeAlias = Callable[[bytes, Settings], "Future[Grade]"]
+
+
+def find(paths: Sequence[Path]) -> tuple[list[Path], list[Path]]:
+    """The files to grade, each once, and the other files in those folders."""
+    found: dict[str, Path] = {}
+    others = []
+    for path in paths:
+        for file in _files_in(path) if path.is_dir() else [path]:
+            if file is path or ".ipynb" in file.name.lower() or _looks_like_a_notebook(file):
+                found.setdefault(os.path.abspath(file), file)
+            else:
+                others.append(file)
+    return [*found.values()], others
+
+
+def _files_in(top: Path) -> Iterator[Path]:
+    seen = set()
+    unreadable: list[OSError] = []
+    for folder, folders, files in os.walk(top, onerror=unreadable.append, followlinks=True):
+        seen.add(os.path.realpath(folder))
+        folders[:] = sorted(
+            name
+            for name in folders
+            if not name.startswith((".", "__MACOSX"))
+            and os.path.realpath(Path(folder, name)) not in seen
+        )
+        yield from (Path(folder, name) for name in sorted(files) if not name.startswith("."))
+    yield from (Path(error.filename) for error in unreadable)
+
+
+def _looks_like_a_notebook(file: Path) -> bool:
+    try:
+        if not file.is_file():
+            return file.is_dir()  # one that cannot be listed gets a row too
+        with file.open("rb") as opened:
+            start = opened.read(4096)
+    except OSError:
+        return True
+    return b"{" in start[:16] and (b'"cells"' in start or b'"nbformat"' in start)
+
+
+def read(file: Path) -> bytes | Grade:
+    """The file's content, or the row that says why there is none."""
+    try:
+        size = file.stat().st_size
+        if not file.is_file():
+            return Grade([Problem("unreadable", "It is not a file that can be read.")])
+        if size > MAX_BYTES:
+            cause = f"It is over {MAX_BYTES >> 20} MiB. Clear its outputs, and hand it in again."
+            return Grade([Problem("too_large", cause)])
+        return file.read_bytes()
+    except OSError as error:
+        return Grade([Problem("unreadable", f"It cannot be read: {error.strerror}.")])
+
+
+def digest(file: Path) -> str | None:
+    content = read(file)
+    return hashlib.sha256(content).hexdigest() if isinstance(content, bytes) else None
+
+
+def workers(jobs: int | None, scheduler: str | None) -> AbstractContextManager[Submit]:
+    return _on_dask(scheduler) if scheduler else _on_threads(jobs or _cores())
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@contextmanager
+def _on_threads(jobs: int) -> Iterator[Submit]:
+    """Threads suffice, since each spends most of its time waiting for its kernel."""
+    cancelled = threading.Event()
+    pool = ThreadPoolExecutor(jobs)
+    try:
+        yield lambda content, settings: pool.submit(grade, content, settings, cancelled)
+    finally:
+        cancelled.set()
+        pool.shutdown(cancel_futures=True)
+
+
+@contextmanager
+def _on_dask(address: str) -> Iterator[Submit]:
+    """Dask gives a lost worker's notebooks to the others. Files travel with their tasks."""
+    try:
+        from distributed import Client
+    except ImportError:
+        raise Error("--scheduler needs Dask.", "Run `pip install 'fluidnb[dask]'`.") from None
+    try:
+        client = Client(address, timeout=10, set_as_default=False)  # type: ignore[no-untyped-call]
+    except (OSError, ValueError) as cause:
+        problem = f"No Dask scheduler answers at `{address}`: {cause}."
+        raise Error(problem, "Start one with `dask scheduler`, and pass its address.") from cause
+    with client:
+        pool = client.get_executor(pure=False)  # type: ignore[no-untyped-call]
+        yield lambda content, settings: pool.submit(grade, content, settings)
+
+
+def grade_all(
+    files: Sequence[Path], settings: Settings, submit: Submit
+) -> Generator[tuple[Path, Grade], None, None]:
+    """Each file's grade, as soon as it is known. Only so many files are in memory at once."""
+    waiting = iter(files)
+    running: dict[Future[Grade], tuple[Path, int]] = {}
+    while True:
+        for file in waiting:
+            content = read(file)
+            if isinstance(content, Grade):
+                yield file, content
+                continue
+            running[submit(content, settings)] = file, len(content)
+            held = sum(size for _, size in running.values())
+            if len(running) >= _IN_FLIGHT or held > _IN_FLIGHT_BYTES:
+                break
+        if not running:
+            return
+        for future in wait(running, return_when=FIRST_COMPLETED).done:
+            yield running.pop(future)[0], _result(future)
+
+
+def _result(future: Future[Grade]) -> Grade:
+    try:
+        return future.result()
+    except Exception as error:
+        cause = error.problem if isinstance(error, Error) else f"{type(error).__name__}: {error}"
+        return Grade([Problem("grader_error", f"The grader failed: {cause}"[:600])])

@@ -1,0 +1,58 @@
+"""The student's process: an IPython kernel that shows nothing and answers the grader's requests."""
+
+import io
+import sys
+from typing import Any
+
+import numpy as np
+
+import fluidnb as fl
+from fluidnb.course.serving import serve
+
+HUGE_OUTPUT = 1_000_000  # characters from one cell
+REQUEST = "__fluidnb_request__"
+
+
+class _Sink(io.TextIOBase):
+    """Drops what is printed, and tells the grader if there was a lot."""
+
+    encoding = "utf-8"
+
+    def __init__(self, shell: Any) -> None:
+        self._shell, self._characters = shell, 0
+        shell.events.register("pre_execute", self._reset)
+
+    def _reset(self) -> None:
+        self._characters = 0
+
+    def write(self, text: str) -> int:
+        if self._characters <= HUGE_OUTPUT < self._characters + len(text):
+            self._shell.payload_manager.write_payload({"source": "huge_output"})
+        self._characters += len(text)
+        return len(text)
+
+
+def main() -> None:
+    sys.modules["debugpy"] = None  # type: ignore[assignment]  # its import is slow, and optional
+    from ipykernel.kernelapp import IPKernelApp
+
+    app: Any = IPKernelApp.instance()
+    app.initialize()
+    shell = app.shell
+
+    def respond(request: str) -> None:
+        reply = serve(shell.user_ns, request)
+        shell.payload_manager.write_payload({"source": "reply", "text": reply})
+
+    # With `np` and `fl` at hand, losing the first cell costs nothing.
+    shell.push({"np": np, "fl": fl, REQUEST: respond})
+    shell.display_formatter.format = lambda *_, **__: ({}, {})
+    shell.display_pub.publish = lambda *_, **__: None
+    shell.ask_exit = lambda: None  # a stray `exit()` need not cost its cell's answer
+    shell.InteractiveTB.set_mode("Minimal")
+    sys.stdout = sys.stderr = _Sink(shell)
+    app.start()
+
+
+if __name__ == "__main__":
+    main()

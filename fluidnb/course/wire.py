@@ -1,0 +1,72 @@
+"""Values as JSON text, between a check and a student's code. Reading one runs no code."""
+
+import base64
+import json
+from collections.abc import Callable, Iterator, Mapping, MappingView
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+MAX_CHARACTERS = 16_000_000
+_NUMBERS = "biuf"
+
+
+@dataclass(frozen=True)
+class Code:
+    """An argument that the student's side evaluates, with `np` and `fl`: `Code("np.sin")`."""
+
+    expression: str
+
+
+class Unsendable(Exception):
+    """A value that is not plain data, or is too large."""
+
+
+def encode(value: object) -> str:
+    text = json.dumps(_tagged(value))
+    if len(text) > MAX_CHARACTERS:
+        raise Unsendable("far more data than the check expects")
+    return text
+
+
+def decode(text: str, evaluate: Callable[[str], object] | None = None) -> Any:
+    """The value in `text`. Only the student's side passes `evaluate`, and so accepts `Code`."""
+
+    def untagged(item: dict[str, Any]) -> object:
+        match item:
+            case {"tuple": list(items)}:
+                return tuple(items)
+            case {"dict": list(pairs)}:
+                return dict(pairs)
+            case {"array": str(data), "dtype": str(dtype), "shape": list(shape)}:
+                if np.dtype(dtype).kind in _NUMBERS:
+                    return np.frombuffer(base64.b64decode(data), dtype).reshape(shape).copy()
+            case {"code": str(expression)} if evaluate:
+                return evaluate(expression)
+        raise ValueError("not a value")
+
+    return json.loads(text, object_hook=untagged)
+
+
+def _tagged(value: object) -> object:
+    if isinstance(value, np.generic):
+        value = value.item()
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, np.ndarray):
+        if value.dtype.kind not in _NUMBERS:
+            return _tagged(value.tolist())
+        if value.nbytes > MAX_CHARACTERS:
+            raise Unsendable(f"a huge array, of shape {value.shape}")
+        data = base64.b64encode(value.tobytes()).decode()
+        return {"array": data, "dtype": value.dtype.str, "shape": value.shape}
+    if isinstance(value, tuple):
+        return {"tuple": [_tagged(item) for item in value]}
+    if isinstance(value, Mapping):
+        return {"dict": [[_tagged(key), _tagged(item)] for key, item in value.items()]}
+    if isinstance(value, list | set | frozenset | MappingView | Iterator):
+        return [_tagged(item) for item in value]  # type: ignore[union-attr]
+    if isinstance(value, Code):
+        return {"code": value.expression}
+    raise Unsendable(f"a {type(value).__name__}")
