@@ -103,7 +103,8 @@ def gather_evidence(
         return float(delta @ upstream), norm(y[delta != 0]) if delta.any() else check.y_size
 
     def at(places: Array) -> Evidence:
-        one = judge_one_by_one(change, x, places, analytic[places], check.y_size, check.epsilon)
+        own = np.array(x, order="C")
+        one = judge_one_by_one(change, own, places, analytic[places], check.y_size, check.epsilon)
         return Evidence(
             check, index, x.shape, places, analytic[places], one.numeric, one.verdicts, False
         )

@@ -203,7 +203,7 @@ class OpCheck:
                 kinked |= pending & move.kinked
             smooth = pending & move.smooth
             verified, gap = self._project(index, move, smooth)
-            if gap:
+            if gap and not gaps:
                 tangled = smooth & ~self._adds_up(index, move, sizes * movable)
                 if tangled.any():
                     kinked, smooth = kinked | tangled, smooth & ~tangled

@@ -165,25 +165,25 @@ def judge_one_by_one(
 ) -> Judge:
     """Judge a scalar function's slopes for some elements of x, moving one at a time.
 
-    `change(moved)` gives the function's change from x, and the size of the terms that changed.
+    `change(x)` gives the function's change, and the size of the terms that changed. It is called
+    on x itself, which must be contiguous, with one element moved; x ends up as it was.
     """
-    magnitude = np.maximum(np.abs(x.ravel()[places]), max(y_size, 1))
-    judge = Judge(claimed, magnitude, epsilon)
-    moved = np.array(x, order="C")
-    flat = moved.reshape(-1)
+    flat = x.reshape(-1)
+    judge = Judge(claimed, np.maximum(np.abs(flat[places]), max(y_size, 1)), epsilon)
     for sizes in step_sizes(x, y_size, epsilon):
         if not judge.open.size:
             break
-        rows = []
-        for place in with_progress(places[judge.open], "Checking elements"):
-            value, sides, noise = flat[place], [], 0.0
-            step = (value + sizes.flat[place]) - value
-            for signed in (-step, step):
-                flat[place] = value + signed
-                delta, terms = change(moved)
-                sides.append(delta / signed if np.isfinite(delta) else np.nan)
-                noise = max(noise, ROUNDINGS * epsilon * terms / step)
+        chosen, found = places[judge.open], []
+        values = flat[chosen]
+        step = (values + np.ravel(sizes)[chosen]) - values
+        moves = list(zip(chosen.tolist(), values.tolist(), step.tolist(), strict=True))
+        for place, value, size in with_progress(moves, "Checking elements"):
+            for moved in (value - size, value + size):
+                flat[place] = moved
+                found.append(change(x))
             flat[place] = value
-            rows.append((*sides, noise, step))
-        judge.consider(Differences(*np.array(rows).T))
+        deltas, terms = np.array(found).reshape(-1, 2, 2).T
+        left, right = np.where(np.isfinite(deltas), deltas, np.nan) / [-step, step]
+        noise = ROUNDINGS * epsilon * np.fmax(*terms) / step
+        judge.consider(Differences(left, right, noise, step))
     return judge

@@ -13,9 +13,10 @@ from fluidnb import ops
 from fluidnb.backward.generate import find_all, generate, require_loss
 from fluidnb.backward.paths import Stops, find_paths
 from fluidnb.debugger.noise import noise
-from fluidnb.executor.feeding import Feed, read_feed
+from fluidnb.executor.feeding import Fed, Feed, read_feed
 from fluidnb.executor.lowering import Options, Tap
 from fluidnb.executor.plan import Plan, needed_ops
+from fluidnb.executor.tiering import is_hot
 from fluidnb.program import Array, GradientError, Operator, Program, Variable
 from fluidnb.program.copying import copy_program
 from fluidnb.program.program import require_visible
@@ -228,6 +229,38 @@ class Run:
         callbacks = [*(taps or {}).values(), *[_unchanged] * len(plan.lowered.tracked)]
         leaves = {**self.leaves, **changes} if changes else self.leaves
         return plan.run(self.fed, callbacks, leaves, self.number)[: len(fetches)]
+
+    def repeater(
+        self,
+        fetch: Variable,
+        taps: Mapping[Variable, Tap],
+        changes: Mapping[Variable, Array],
+        count: int,
+    ) -> Callable[[], Any]:
+        """`compute`, for about `count` calls between which the arrays in `changes` are edited.
+
+        If that is enough work to pay for it, the program is compiled.
+        """
+        plan = self.plan([fetch], taps)
+        plan.work += count * plan.cost(self.fed)
+
+        def plain() -> Any:
+            return self.compute([fetch], taps, changes)[0]
+
+        if not is_hot(plan):
+            return plain
+        fed = Fed({**self.leaves, **changes}, self.fed.sizes)
+        function, inputs = plan.compiled(fed), plan.inputs(fed)
+        settings = function.settings_for(self.fed.sizes, KeyError)
+        counter, callbacks = (plan.program.seed, self.number), [*taps.values()]
+
+        def compiled() -> Any:
+            try:
+                return function.run(inputs, dict(self.fed.sizes), settings, counter, callbacks)[0]
+            except Exception:  # NumPy knows how to say what went wrong
+                return plain()
+
+        return compiled
 
     def record(
         self, variables: Iterable[Variable], changes: Mapping[Variable, Array] | None = None

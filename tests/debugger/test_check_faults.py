@@ -238,6 +238,17 @@ def test_the_numbers_behind_a_verdict():
     assert wrong.compare_op("y")[0].error_by_step()[1].min() > 0.4
 
 
+def test_every_element_of_a_model_large_enough_to_be_compiled():
+    def step(x, h, w):
+        return fl.dropout(fl.tanh(x + h @ w - fl.stop_gradient(h)), 0.1)
+
+    loss, feed = rnn(step, normal(60, 2, 24), w=0.2 * normal(24, 24))
+    right = fl.check_gradients(loss, feed, every_element=True)
+    assert right.ok and right.compare("w").error < 1e-5
+    with fl.override_gradient("tanh", lambda dy, y, x: dy):
+        assert fl.check_gradients(loss, feed, every_element=True).compare("w").wrong.mean() > 0.9
+
+
 @pytest.mark.parametrize("seed", range(60))
 def test_planted_faults(seed):
     trial = next(filter(None, map(trials.faulty, range(seed, 1000, 60))))
