@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import math
+import shlex
 import signal
 import sys
 from collections.abc import Callable, Sequence
@@ -63,6 +64,7 @@ def _above(least: int, kind: Callable[[str], float]) -> Callable[[str], float]:
 def course(arguments: argparse.Namespace) -> None:
     for path, is_new in write_course(arguments.dir, arguments.solutions, arguments.source):
         _say(f"wrote {path}" if is_new else f"kept  {path}, which was already there")
+    _say(f"To open them: fluidnb lab --dir {shlex.quote(str(arguments.dir))}")
 
 
 def grade(arguments: argparse.Namespace) -> None:

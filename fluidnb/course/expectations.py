@@ -21,7 +21,7 @@ def expect_close(
     wanted: Any,
     what: str = "The result",
     mistakes: Mapping[str, Any] | None = None,
-    tolerance: float = 1e-6,
+    tolerance: float = 1e-5,
 ) -> None:
     """Require the same shape and numbers, to `tolerance` times the largest wanted number.
 
@@ -60,15 +60,14 @@ def expect_rule(
     """Require that the answer is the gradient rule, `rule(dy, y, *inputs)`, of `kernel(xp, ...)`.
 
     `fl.check_op` judges it, with a random upstream gradient, and words the hint. `only` picks one
-    input's gradient. The rule is shown NaN in place of the inputs in `overwritten`.
+    input's gradient. The rule must give the same with NaN for the inputs in `overwritten`.
     """
     op = OpDef(answer.name.removesuffix("_rule"), kernel, builtin=False, registered=False)
     judged = [i for i, x in enumerate(samples) if x.dtype.kind == "f" and only in (None, i)]
     failures: list[Wrong] = []
 
     def students(dy: Array, y: Array, *inputs: Array) -> list[Array]:
-        shown = [x * np.nan if i in overwritten else x for i, x in enumerate(inputs)]
-        return _gradients(answer.run(dy, y, *shown), inputs, op.input_names, judged, overwritten)
+        return _gradients(answer.run(dy, y, *inputs), inputs, op.input_names, judged)
 
     def relay(xp: Any, dy: Array, y: Array, *inputs: Array, place: int) -> Array:
         if not isinstance(dy, np.ndarray):
@@ -95,12 +94,21 @@ def expect_rule(
         return op(*(given.get(i, x) for i, x in enumerate(samples)))
 
     y = np.asarray(kernel(np, *samples))
-    students(np.ones_like(y), y, *samples)  # most failures show here, at no cost
+    intact = students(np.ones_like(y), y, *samples)  # most failures show here, at no cost
     report = check_op(applied, *(samples[i] for i in judged))
     if failures:
         raise failures[0]
     if not report.ok:
         raise Wrong(report.findings[0].headline)
+    for i in overwritten:
+        spoilt = [x * np.nan if place == i else x for place, x in enumerate(samples)]
+        try:
+            same = all(map(np.allclose, students(np.ones_like(y), y, *spoilt), intact))
+        except Wrong as wrong:
+            if wrong.status != "wrong":
+                raise
+            same = False
+        expect(same, f"The op has overwritten `{op.input_names[i]}`, but the rule still reads it.")
 
 
 def _gradients(
@@ -108,7 +116,6 @@ def _gradients(
     inputs: Sequence[Array],
     names: Sequence[str],
     judged: Sequence[int],
-    overwritten: Collection[int],
 ) -> list[Array]:
     gradients = returned if isinstance(returned, tuple) else (returned,)
     expect(
@@ -121,10 +128,7 @@ def _gradients(
         what = f"The gradient for `{names[i]}`"
         arrays.append(as_numbers(gradients[i], what))
         _expect_shape(arrays[-1], inputs[i].shape, what)
-        if not np.isfinite(arrays[-1]).all():
-            lost = " and ".join(f"`{names[i]}`" for i in overwritten)
-            why = f" The op has overwritten {lost}, so the rule may not read it." * bool(lost)
-            raise Wrong(f"{what} holds NaN or Inf.{why}")
+        expect(np.isfinite(arrays[-1]).all(), f"{what} holds NaN or Inf.")
     return arrays
 
 

@@ -84,7 +84,8 @@ def plot(
         parts += [text(words, _LEFT - 6, at + 3, "end")]
     for row, ((name, y), (colour, dashes)) in enumerate(zip(lines.items(), cycle(_STROKES))):
         xs, ys = _LEFT + across.fractions(x) * _PLOT_WIDTH, bottom - up.fractions(y) * _PLOT_HEIGHT
-        points = [f"{a:.1f} {b:.1f}" * math.isfinite(a + b) for a, b in zip(xs, ys, strict=True)]
+        shown = np.isfinite(xs) & np.isfinite(ys)
+        points = [f"{xs[i]:.1f} {ys[i]:.1f}" if shown[i] else "" for i in range(len(x))]
         path = "".join(f"M{'L'.join(run)}h0" for drawn, run in groupby(points, bool) if drawn)
         path += f"M{right + 14} {_TOP + 6 + 18 * row}h22"  # its sample in the key
         parts.append(tag("path", d=path, class_="line", stroke=colour, stroke_dasharray=dashes))

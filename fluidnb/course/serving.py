@@ -33,7 +33,7 @@ def serve(namespace: Mapping[str, Any], request: str) -> str:
         with np.errstate(all="ignore"), redirect_stderr(io.StringIO()):
             return wire.encode(("value", _ACTIONS[action](namespace[name], **options)))
     except wire.Unsendable as unsendable:
-        message = f"It returns {unsendable}. Return numbers, text, arrays, lists or dicts."
+        message = f"It returns {unsendable}. Return real numbers, text, arrays, lists or dicts."
     except _Unfit as unfit:
         message = str(unfit)
     except (Exception, SystemExit) as error:
@@ -69,6 +69,11 @@ class _Graph:
         self.floats: list[fl.Variable] = []
         with fl.Program() as self.program:
             self.result = function(*(self._input(i, a) for i, a in enumerate(arguments, 1)))
+        if isinstance(self.result, fl.Variable) and self.result.program is not self.program:
+            raise _Unfit(
+                "It returns a variable of another program. Use none of the notebook's variables, "
+                "and open no `fl.Program` inside the function."
+            )
         for kind, given in (("data", feed), ("parameter", parameters)):
             for name, value in (given or {}).items():
                 variable = self.program.variables.get(name)
@@ -92,11 +97,6 @@ class _Graph:
             return tuple(map(self.evaluate, item))
         if not isinstance(item, fl.Variable):
             return item
-        if item.program is not self.program:
-            raise _Unfit(
-                "It returns a variable of another program. Build on its arguments alone, and "
-                "open no `fl.Program` inside it."
-            )
         return fl.Executor().run(self.program, self.feed, [item])[0]
 
     def loss(self, upstream: Array | None) -> fl.Variable:

@@ -69,4 +69,4 @@ def _tagged(value: object) -> object:
         return [_tagged(item) for item in value]  # type: ignore[union-attr]
     if isinstance(value, Code):
         return {"code": value.expression}
-    raise Unsendable(f"a {type(value).__name__}")
+    raise Unsendable(f"a value of type `{type(value).__name__}`")

@@ -93,8 +93,8 @@ def _(answer: Answer, random: Random) -> None:
     expect_close(answer.run(x, u), _memory(x, u), "The loss")
     dx, du = answer.gradients(x, u)
     expect(np.any(dx[0]), "No gradient reaches the first step: the path through time is still cut.")
-    expect_close(dx, slopes(lambda x: _memory(x, u), x), "The gradient for `x`", tolerance=1e-5)
-    expect_close(du, slopes(lambda u: _memory(x, u), u), "The gradient for `u`", tolerance=1e-5)
+    expect_close(dx, slopes(lambda x: _memory(x, u), x), "The gradient for `x`")
+    expect_close(du, slopes(lambda u: _memory(x, u), u), "The gradient for `u`")
 
 
 def _soft_cap(xp: Any, x: Any) -> Any:

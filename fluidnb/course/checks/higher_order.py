@@ -84,4 +84,4 @@ def _(answer: Answer, random: Random) -> None:
     x, w = random.normal(size=(4, 3)), random.normal(size=(3, 2))
     mistakes = {"No gradient reaches `w` through the penalty. Do not stop it.": 0 * w}
     wanted = slopes(lambda w: _penalty(x, w), w)
-    expect_close(answer.gradients(x, w)[1], wanted, "Its gradient for `w`", mistakes, 1e-5)
+    expect_close(answer.gradients(x, w)[1], wanted, "Its gradient for `w`", mistakes)

@@ -25,7 +25,7 @@ def _expect_differences(answer: Answer, random: Random, shape: tuple[int, ...], 
     got = answer.call(Code(source), x, h)
     hint = "Return a slope for each element, moving one element at a time."
     expect(as_numbers(got, "The gradient").ndim, hint)
-    expect_close(got, wanted, "The gradient", mistakes, tolerance=1e-6 if h > 0.01 else 1e-3)
+    expect_close(got, wanted, "The gradient", mistakes, tolerance=1e-5 if h > 0.01 else 1e-3)
 
 
 @lesson.criterion("numeric_gradient", 1, "Close to the true gradient for a small step")

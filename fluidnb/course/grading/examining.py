@@ -21,6 +21,7 @@ from fluidnb.course.results import Result, ScoreCard
 from fluidnb.program import FileError
 
 MAX_CELLS = 2_000
+MAX_CODE = 2_000_000  # characters
 _FLOOD = "It printed a huge amount, which was dropped."
 
 
@@ -34,13 +35,14 @@ def _grade(content: bytes, settings: Settings, cancelled: threading.Event) -> Gr
         notebook = notebooks.parse(content)
     except FileError as error:
         return Grade([Problem("not_a_notebook", error.problem)])
-    if len(notebook["cells"]) > MAX_CELLS:
-        return Grade([Problem("too_large", f"It has more than {MAX_CELLS:,} cells.")])
+    cells = code_cells(notebook)
+    if len(cells) > MAX_CELLS or sum(len(cell.source) for cell in cells) > MAX_CODE:
+        cause = f"It has over {MAX_CELLS:,} code cells or {MAX_CODE:,} characters of code."
+        return Grade([Problem("too_large", cause)])
     lesson = identify(notebook, settings.lessons())
     if lesson is None:
         cause = "Its exercises match no one lesson. A lesson of your own needs --checks."
         return Grade([Problem("unknown_lesson", cause)])
-    cells = code_cells(notebook)
     with ExitStack() as stack:
         sitting = _Sitting(cells_to_run(cells, lesson.exercises), settings, cancelled, stack)
         results = [sitting.judge(lesson, name, cells) for name in lesson.exercises]

@@ -52,8 +52,7 @@ class _OwnPython(KernelSpecManager):
     def get_kernel_spec(self, kernel_name: str) -> KernelSpec:
         module = f"{__package__}.inside"
         options = ["-f", "{connection_file}", "--HistoryManager.enabled=False"]
-        # With -P, no file in the scratch folder can stand in for a module while it starts.
-        return KernelSpec(argv=[sys.executable, "-P", "-m", module, *options], language="python")
+        return KernelSpec(argv=[sys.executable, "-m", module, *options], language="python")
 
 
 class _Channels(AsyncKernelClient):

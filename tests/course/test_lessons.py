@@ -1,0 +1,132 @@
+"""The ten lessons: their notebooks, and what their checks accept and say."""
+
+import json
+import subprocess
+import sys
+from collections import Counter
+from functools import partial
+
+import nbformat
+import numpy as np
+import pytest
+from nbclient import NotebookClient
+
+from fluidnb import cli, course
+from fluidnb.course.serving import serve
+from tests.course.answers import RIGHT, WRONG
+from tests.course.support import SOURCES, Copy, defined, grade, lesson_of, solution
+
+EXERCISES = [name for lesson in course.lessons().values() for name in lesson.exercises]
+
+
+def judged(exercise, source, seed=0):
+    send = partial(serve, defined(source))
+    return lesson_of(exercise).judge(exercise, send, np.random.default_rng(seed))
+
+
+def with_body(exercise, body):
+    return f"{solution(exercise).splitlines()[0]}\n    {body}"
+
+
+def test_there_are_ten_lessons_with_three_exercises_and_two_wrong_answers_each():
+    assert len(SOURCES) == 10
+    assert len(set(EXERCISES)) == len(EXERCISES)
+    tried = Counter(lesson_of(exercise) for exercise, *_ in WRONG)
+    for lesson in course.lessons().values():
+        assert len(lesson.exercises) >= 3 and tried[lesson] >= 2
+
+
+@pytest.mark.parametrize("name", SOURCES)
+def test_a_source_is_valid_has_no_outputs_and_agrees_with_its_checks(name):
+    notebook, lesson = nbformat.read(SOURCES[name], 4), course.lesson(name)
+    nbformat.validate(notebook)
+    assert not any(cell.get("outputs") or cell.get("execution_count") for cell in notebook.cells)
+    graded = {c.source: c.metadata.nbgrader.points for c in notebook.cells if "-check" in c.id}
+    assert graded == {f'lesson.check("{e}")': lesson.points(e) for e in lesson.exercises}
+    for place, cell in enumerate(notebook.cells):
+        if cell.id in lesson.exercises:
+            assert f"({lesson.points(cell.id):g} points)" in notebook.cells[place - 1].source
+
+
+@pytest.mark.parametrize("exercise", EXERCISES)
+def test_a_solution_passes_alone_whatever_the_inputs(exercise):
+    for seed in range(3):
+        assert judged(exercise, solution(exercise), seed).hints == []
+
+
+@pytest.mark.parametrize(("exercise", "body"), RIGHT)
+def test_another_right_answer_passes(exercise, body):
+    assert judged(exercise, with_body(exercise, body)).hints == []
+
+
+@pytest.mark.parametrize(("exercise", "old", "new", "hint"), WRONG)
+def test_a_wrong_answer_loses_points_with_the_right_hint(exercise, old, new, hint):
+    assert old in solution(exercise)
+    result = judged(exercise, solution(exercise).replace(old, new))
+    assert result.score < result.max_score
+    assert hint in " ".join(result.hints)
+
+
+@pytest.mark.parametrize("exercise", EXERCISES)
+def test_pasted_values_earn_nothing(exercise):
+    """Every reply from a run with full marks is played back to a check with other inputs."""
+    lesson, namespace, replies = lesson_of(exercise), defined(solution(exercise)), []
+
+    def recorded(request):
+        replies.append(serve(namespace, request))
+        return replies[-1]
+
+    assert lesson.judge(exercise, recorded, np.random.default_rng(0)).status == "correct"
+    for reply in (replies[0], replies[-1]):
+        assert lesson.judge(exercise, lambda _, r=reply: r, np.random.default_rng(1)).score == 0
+
+
+@pytest.mark.parametrize("exercise", EXERCISES)
+def test_odd_results_earn_nothing_and_get_a_hint(exercise):
+    for value in ("None", "0", "True", "'text'", "[]", "{}", "np.nan", "(0, 0)", "print"):
+        result = judged(exercise, with_body(exercise, f"return {value}"))
+        assert result.score == 0 and all(result.hints), value
+
+
+def test_the_grader_gives_solved_lessons_full_marks_and_blank_ones_zero(tmp_path):
+    for options in ([], ["--solutions"]):
+        assert cli.main(["course", str(tmp_path / "class"), *options]) == 0
+    rows = grade(tmp_path)
+    assert len(rows) == 20
+    for name, lesson in course.lessons().items():
+        total = str(sum(map(lesson.points, lesson.exercises)))
+        for file, score in ((f"{name}.ipynb", "0"), (f"{name}-solved.ipynb", total)):
+            found = [rows[file][key] for key in ("lesson", "score", "max_score", "status")]
+            assert found == [name, score, total, "ok"]
+
+
+@pytest.mark.parametrize("name", SOURCES)
+def test_a_blank_lesson_runs_to_the_end_and_says_what_is_unanswered(name, tmp_path):
+    notebook = nbformat.read(Copy(name, solved=False).save(tmp_path / "lesson.ipynb"), 4)
+    nbformat.validate(notebook)
+    assert "SOLUTION" not in json.dumps(notebook)
+    NotebookClient(notebook, timeout=120, shutdown_kernel="immediate").execute(cwd=tmp_path)
+    outputs = {cell.id: cell.outputs for cell in notebook.cells if cell.cell_type == "code"}
+    assert not [o for shown in outputs.values() for o in shown if o.get("name") == "stderr"]
+    for exercise in course.lesson(name).exercises:
+        assert "Not answered yet" in outputs[f"{exercise}-check"][0].data["text/html"]
+    assert "0 of " in outputs["score-card"][0].data["text/html"]
+
+
+def test_course_never_overwrites_a_students_work(tmp_path, capsys):
+    cli.main(["course", str(tmp_path)])
+    mine, lost = tmp_path / "01-programs.ipynb", tmp_path / "02-backward.ipynb"
+    mine.write_text("my work")
+    lost.unlink()
+    for options in ([], ["--solutions"]):
+        assert cli.main(["course", str(tmp_path), *options]) == 0
+    assert mine.read_text() == "my work" and lost.exists()
+    assert f"kept  {mine}" in capsys.readouterr().out
+    assert cli.main(["course", str(mine)]) == 1
+    assert "Choose another folder" in capsys.readouterr().err
+
+
+def test_a_check_loads_none_of_the_graders_libraries():
+    code = "import sys, fluidnb.cli; fluidnb.course.lesson('08-rnn').score_card()"
+    code += "; print({'nbclient', 'nbformat', 'sklearn', 'ipywidgets'} & {*sys.modules})"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
