@@ -4,7 +4,7 @@ BIN := .venv/bin
 .PHONY: lab test lint lint-js peers bench
 
 lab: .venv/.base
-	$(BIN)/fluidnb lab
+	$(BIN)/fluidnb lab $(ARGS)
 
 test: .venv/.dev
 	$(BIN)/pytest -n 2 --dist loadgroup

@@ -69,9 +69,9 @@ def profile(plan: Plan, fed: Fed, compiled: bool) -> Profile:
 
 
 def lowered_program(plan: Plan, fed: Fed, compiled: bool) -> Program:
-    """The primitives that run, as a program to draw. A name scope is one fused kernel."""
+    """The primitives that run, as a program to draw. Scopes mark fused and hoisted ones."""
     block = plan.fused(fed) if compiled else plan.lower().block
-    kernels: dict[Operator, str] = {}
+    kernels: dict[Operator, tuple[str]] = {}
     in_place = set(Function(block, plan.device.xp).overwrites)
     _open_regions(block, kernels, [])
     for leaf in block.inputs:
@@ -84,24 +84,28 @@ def lowered_program(plan: Plan, fed: Fed, compiled: bool) -> Program:
     copier = Copier(program, {})
     copier.copy(block.ops)
     for old, new in copier.ops.items():
-        new.origin, new.scope = None, (kernels[old],) if old in kernels else ()
-        hoisted = old.origin and len(old.origin.block.lineage()) > len(old.block.lineage())
-        notes = ["hoisted"] * bool(hoisted) + ["in place"] * (old in in_place)
-        for output in new.outputs if old.origin else ():
-            output.label = ", ".join([*notes, f"of {old.origin.type}"])  # type: ignore[union-attr]
+        origin, new.origin = old.origin, None
+        hoisted = origin and len(origin.block.lineage()) > len(old.block.lineage())
+        new.scope = ("hoisted",) * bool(hoisted) + kernels.get(old, ())
+        if origin is not None and not old.blocks:
+            part_of = [f"of {origin.type}"] * (origin.type != old.type)
+            new.outputs[0].label = ", ".join(["in place"] * (old in in_place) + part_of) or None
     return program
 
 
-def _open_regions(block: Block, kernels: dict[Operator, str], names: list[str]) -> None:
+def _open_regions(block: Block, kernels: dict[Operator, tuple[str]], names: list[str]) -> None:
     """Put each region's primitives back in its place, and note the kernel that holds each."""
     ops: dict[Operator, None] = {}  # regions repeat the views that they read
     for op in block.ops:
         members: Sequence[Operator] = op.attrs["ops"] if op.definition is REGION else [op]
         ops |= dict.fromkeys(members)
         for kernel in innermost(op.attrs["run"].schedule.kernels) if members != [op] else ():
-            if len(fused := [o for o in kernel.ops if o not in kernels and not o.blocks]) > 1:
+            fused = [
+                o for o in kernel.ops if o not in kernels and not (o.blocks or o.definition.view)
+            ]
+            if len(fused) > 1:
                 names.append(f"fused kernel {len(names)}")
-                kernels |= dict.fromkeys(fused, names[-1])
+                kernels |= dict.fromkeys(fused, (names[-1],))
         for inner in op.blocks:
             _open_regions(inner, kernels, names)
     block.ops = list(ops)

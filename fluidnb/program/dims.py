@@ -113,7 +113,7 @@ class Dim(str):
     @property
     def is_unknown(self) -> bool:
         """Whether an op decides this size, rather than a feed."""
-        return self.is_name and self.startswith("?")
+        return self.startswith("?") and self.is_name
 
     __add__ = __radd__ = _arithmetic("add", _add)
     __mul__ = __rmul__ = _arithmetic("multiply", _multiply)

@@ -29,9 +29,9 @@ def test_the_lowered_program_shows_what_was_fused_hoisted_and_done_in_place(trai
     def ops(exe):
         return list(exe.lowered(*training).blocks[0].walk())
 
-    labels = {(op.type, op.outputs[0].label) for op in ops(NUMPY)}
-    assert ("matmul", "hoisted, of matmul") in labels and ("exp", "in place, of sigmoid") in labels
-    assert not any(op.scope for op in ops(NUMPY))
+    assert ("exp", "in place, of sigmoid") in {(op.type, op.outputs[0].label) for op in ops(NUMPY)}
+    assert {op.scope for op in ops(NUMPY)} == {(), ("hoisted",)}
+    assert sum(op.type == "matmul" and op.scope == ("hoisted",) for op in ops(NUMPY)) == 3
     fused = {}
     for op in ops(COMPILED):
         fused.setdefault(op.scope, set()).add(op.type)

@@ -162,6 +162,7 @@ class Scene:
             for place, chip in cell.chips.items():
                 level = y + (place - (seat.stack - 1) / 2) * CHIP_PITCH
                 chip.centre_on(side + outwards * (CHIP_GAP + chip.width / 2), level)
+                chip.is_covered = place > 0
                 self.nodes.append(chip)
                 if main:
                     landing = min(max(level, top + 7), top + seat.height - 7)

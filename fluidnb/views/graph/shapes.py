@@ -29,6 +29,7 @@ class Node:
     variables: list[Variable] = field(default_factory=list)  # selecting one selects this node
     fold: str | None = None  # the key that opens or folds it
     is_open: bool = False
+    is_covered: bool = False  # a chip under another, with no room for an overlay's words
     lane: int = 0
     x: float = 0.0
     y: float = 0.0

@@ -92,9 +92,11 @@ def _node(node: Node, number: int, tone: str, mark: Mark | None) -> str:
         parts.append(
             tag("g", button, transform=f"translate({toggle:.1f} {level:.1f})", class_="toggle")
         )
-    if mark:
+    if mark and not node.is_covered:
         parts.append(_tag(node, mark))
-    if (title, subtitle) != (node.title, node.subtitle):
+    if mark and node.is_covered:
+        parts.append(tag("title", escape(f"{node.title}: {mark.words}")))
+    elif (title, subtitle) != (node.title, node.subtitle):
         parts.append(tag("title", escape(f"{node.title} {node.subtitle}".strip())))
     return tag(
         "g",
