@@ -19,6 +19,7 @@ from fluidnb.registry import OpDef
 
 REGION = OpDef("region")
 
+_DTYPES = ("float32", "float64", "int64", "int32", "bool")
 _FEWEST_OPS = 3  # a call costs about as much as this many small NumPy ops
 
 
@@ -32,10 +33,17 @@ class Schedule:
     inputs: Sequence[Variable]
     outputs: Sequence[Variable]
 
+    def fits(self, size: Callable[[Size], int]) -> bool:
+        """Whether the kernels hold for a run's sizes."""
+        extents = [s for v in (*self.inputs, *self.outputs) for s in v.shape] + self.extents
+        return all(size(guard) >= 0 for guard in self.guards) and all(size(s) > 0 for s in extents)
+
 
 def has_rule(op: Operator) -> bool:
     """Whether kernels can express an op; a back end may still prefer NumPy for it."""
     shapes = tuple(v.shape for v in (*op.inputs, *op.outputs))
+    if any(v.dtype.name not in _DTYPES for v in (*op.inputs, *op.outputs)):
+        return False
     if any(0 in shape for shape in shapes):
         return False
     if any(size.is_unknown for size in names_in((*shapes, *op.attrs.values()))):
@@ -119,6 +127,21 @@ def _region(
     region.outputs = Variables(v for v in made if v in needed and v not in views)
     region.origin = ops[0].origin
     return region
+
+
+def sizes_of(region: Operator, sizes: Mapping[str, int]) -> dict[str, int]:
+    """Those of the named sizes that a region depends on."""
+    inner = [
+        op
+        for member in region.attrs["ops"]
+        for op in (member, *(i for block in member.blocks for i in block.walk()))
+    ]
+    mentioned = tuple(
+        item
+        for op in inner
+        for item in (*op.attrs.values(), *(v.shape for v in (*op.inputs, *op.outputs)))
+    )
+    return {name: sizes[name] for name in names_in(mentioned)}
 
 
 def schedule(region: Operator, sizes: Mapping[str, int], panel: Callable[[DType], int]) -> Schedule:

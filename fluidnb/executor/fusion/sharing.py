@@ -9,7 +9,7 @@ from fluidnb.program import Size
 
 def choose_split(kernel: Kernel, typical: Callable[[Size], int]) -> None:
     if isinstance(kernel, Repeat):
-        _split_rows(kernel, typical)
+        split_rows(kernel, typical)
         return
     (target, *_), free = kernel.writes(), _free_axes(kernel)
     if isinstance(kernel, Product):
@@ -36,7 +36,7 @@ def _free_axes(kernel: Map | Reduce | Product) -> list[int]:
     ]
 
 
-def _split_rows(loop: Repeat, typical: Callable[[Size], int]) -> None:
+def split_rows(loop: Repeat, typical: Callable[[Size], int]) -> None:
     """Give threads whole rows through all steps, if no kernel lets one row see another."""
     written = buffers(loop.writes())
     kernels = list(innermost(loop.body))

@@ -3,16 +3,14 @@
 from collections.abc import Mapping
 
 from fluidnb.executor.cost import count, multiply_adds
-from fluidnb.executor.fusion.regions import REGION, cut_into_regions, has_rule, schedule
+from fluidnb.executor.fusion.regions import REGION, cut_into_regions, has_rule, schedule, sizes_of
 from fluidnb.executor.native.functions import BY_ELEMENT, FUNCTIONS, INTEGERS_ONLY
 from fluidnb.executor.native.ir import Module
 from fluidnb.executor.native.region import Region
 from fluidnb.executor.native.scratch import Scratch
 from fluidnb.executor.native.target import Library, Target, host
 from fluidnb.program import Block, Operator
-from fluidnb.program.dims import names_in
 
-_DTYPES = ("float32", "float64", "int64", "int32", "bool")
 _LARGE = 4096  # elements
 _FOR_BLAS = 2**31  # multiply-adds in one product
 
@@ -37,7 +35,7 @@ def emit_regions(
         return any(count(v.shape, sizes) > _LARGE for v in (*op.inputs, *op.outputs))
 
     def compiles(op: Operator) -> bool:
-        if not has_rule(op) or any(v.dtype.name not in _DTYPES for v in (*op.inputs, *op.outputs)):
+        if not has_rule(op):
             return False
         if op.blocks:
             return all(map(compiles, op.blocks[0].ops))
@@ -54,17 +52,7 @@ def emit_regions(
     module, scratch, regions = Module(), Scratch(), list[Region]()
     for op in block.walk():
         if op.definition is REGION:
-            inner = [
-                o
-                for member in op.attrs["ops"]
-                for o in (member, *(i for b in member.blocks for i in b.walk()))
-            ]
-            mentioned = tuple(
-                item
-                for o in inner
-                for item in (*o.attrs.values(), *(v.shape for v in (*o.inputs, *o.outputs)))
-            )
-            own: dict[str, int] = {name: sizes[name] for name in names_in(mentioned)}
+            own = sizes_of(op, sizes)
             plan = schedule(op, own, target.panel)
             regions.append(Region(plan, f"region{len(regions)}", module, target, own, scratch))
             op.attrs["run"] = regions[-1]

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from fluidnb.executor.fusion.kernels import Kernel, Map, Product, Reduce, Repeat
+from fluidnb.executor.fusion.nesting import group_axes, identity_of
 from fluidnb.executor.fusion.tensors import Expr, Ref
 from fluidnb.executor.native.frame import Frame
 from fluidnb.executor.native.functions import FUNCTIONS
@@ -57,32 +58,11 @@ class Emitter:
             for kernel in loop.body:
                 self.kernel(kernel, span)
 
-    def _axes(
-        self, kernel: Map | Reduce | Product, span: Span, axes: Sequence[int], lead: Ref
-    ) -> list[Axis]:
-        """The loops over these axes, outermost first, in the order of `lead`'s strides."""
+    def _axes(self, kernel: Map | Reduce | Product, span: Span, axes: Sequence[int]) -> list[Axis]:
+        """The loops over these axes, outermost first."""
         refs = list(dict.fromkeys((*kernel.reads(), *kernel.writes())))
         summed = () if isinstance(kernel, Map) else kernel.axes
-        strides = lead.indirect.strides if lead.indirect else lead.strides
-        order = sorted(
-            (axis for axis in axes if kernel.shape[axis] != 1),
-            key=lambda axis: (
-                -(abs(self.typical(lead.strides[axis])) or 1e18 + self.typical(strides[axis]))
-            ),
-        )
-
-        def continues(outer: int, inner: int) -> bool:
-            size = kernel.shape[inner]
-            even = all(ref.strides[outer] == ref.strides[inner] * size for ref in refs)
-            alike = (outer in summed) == (inner in summed)
-            return even and alike and not (span and inner == kernel.split)
-
-        groups: list[list[int]] = []
-        for axis in order:
-            if groups and continues(groups[-1][-1], axis):
-                groups[-1].append(axis)
-            else:
-                groups.append([axis])
+        groups = group_axes(kernel, axes, self.typical, kernel.split if span else None)
         loops = []
         for first, *rest in groups:
             inner: Any = math.prod(kernel.shape[axis] for axis in rest)
@@ -145,10 +125,7 @@ class Emitter:
         return carried
 
     def _map(self, kernel: Map, span: Span) -> None:
-        target = next(
-            (ref for ref in kernel.writes() if ref.buffer not in kernel.unread), kernel.writes()[0]
-        )
-        outer = self._axes(kernel, span, range(len(kernel.shape)), target)
+        outer = self._axes(kernel, span, range(len(kernel.shape)))
         inner = outer.pop() if outer else None
         exprs = [expr for _, expr in kernel.stores]
         # Lanes of one scatter could collide.
@@ -168,9 +145,8 @@ class Emitter:
             self._sweep(inner, lanes, [], body)
 
     def _reduce(self, kernel: Reduce, span: Span) -> None:
-        f, reads = self.f, kernel.reads()
-        lead = max(reads, key=lambda ref: sum(s != 0 for s in ref.strides), default=kernel.target)
-        axes = self._axes(kernel, span, range(len(kernel.shape)), lead)
+        f = self.f
+        axes = self._axes(kernel, span, range(len(kernel.shape)))
         inner = axes.pop() if axes else None
         kept, summed = ([axis for axis in axes if axis.reduced == flag] for flag in (False, True))
         lanes, across = self._lanes([kernel.operand], inner), inner is not None and inner.reduced
@@ -181,7 +157,7 @@ class Emitter:
         )
         if kernel.op == "add" and kind.letter == "f" and long:
             total = Kind("f", 64)
-        identity = f.constant(total, _identity(kernel.op, kernel.operand.dtype)).widened(lanes)
+        identity = f.constant(total, identity_of(kernel.op, kernel.operand.dtype)).widened(lanes)
         join, indices = FUNCTIONS[kernel.op], {}
 
         def over(axes: Sequence[Axis], running: Value, step: Callable[[Value], Value]) -> Value:
@@ -232,7 +208,7 @@ class Emitter:
         kind, width = Kind.of(dtype), self.target.panel(dtype)
         rows, columns, depth = map(frame.value, kernel.shape[-3:])
         panel = frame.value(kernel.panel_stride or b.strides[-2] * width)
-        with self._nest(self._axes(kernel, span, range(rank - 3), c), indices):
+        with self._nest(self._axes(kernel, span, range(rank - 3)), indices):
             left, right, result = (self._pointer(ref, indices) for ref in (a, b, c))
             if span and kernel.split == rank - 3:
                 rows = span[1] - span[0]
@@ -251,14 +227,3 @@ class Emitter:
                 frame.value(c.strides[-3]),
             ]
             self.f.call(address.convert("inttoptr", POINTER), [rows, columns, depth, *operands])
-
-
-def _identity(op: str, dtype: Any) -> float:
-    if op in ("add", "multiply"):
-        return op == "multiply"
-    if dtype.kind == "b":
-        return op == "minimum"
-    low, high = (
-        (-math.inf, math.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    )
-    return low if op == "maximum" else high

@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fluidnb.executor.fusion.kernels import Kernel, Map, Product, Repeat, innermost
+from fluidnb.executor.fusion.placing import place_buffers
 from fluidnb.executor.fusion.regions import Schedule
 from fluidnb.executor.fusion.tensors import Buffer
 from fluidnb.executor.native import threads
 from fluidnb.executor.native.frame import CONTROL, COUNTER, STOP, Frame
 from fluidnb.executor.native.ir import I64, POINTER, Module
 from fluidnb.executor.native.nests import Emitter
-from fluidnb.executor.native.scratch import Scratch, place_buffers
+from fluidnb.executor.native.scratch import LINE, Scratch
 from fluidnb.executor.native.target import Library, Target
 from fluidnb.executor.runtime import LeaveToNumpy
 from fluidnb.ops.shapes import product
@@ -113,12 +114,9 @@ class Region:
         sizes = dict(zip(self._names, values, strict=True))
         size = functools.cache(functools.partial(evaluate, sizes=sizes))
         schedule = self.schedule
-        extents = [
-            s for v in (*schedule.inputs, *schedule.outputs) for s in v.shape
-        ] + schedule.extents
-        if any(size(guard) < 0 for guard in schedule.guards) or any(size(s) <= 0 for s in extents):
+        if not schedule.fits(size):
             return None
-        offsets, total = place_buffers(schedule.kernels, size)
+        offsets, total = place_buffers(schedule.kernels, size, LINE)
         table = [len(self._slots), len(self.phases)]
         table += [offsets[k] if isinstance(k, Buffer) else size(k) for k in [*self._slots][2:]]
         costs = [sum(_cost(kernel, size) for kernel in phase.kernels) for phase in self.phases]
