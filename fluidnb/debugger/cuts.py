@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 
 from fluidnb.backward.generate import cut_of
 from fluidnb.backward.paths import gradient_sources
+from fluidnb.debugger.foreign import meaning
 from fluidnb.debugger.report import Finding, names
 from fluidnb.debugger.study import Records, Study
 from fluidnb.program import Operator, Variable
@@ -64,10 +65,13 @@ def zero_gradients(
             )
             yield Finding("unused_parameter", study.users_op(op), headline, variables=originals)
         # A sum only lets gradients cancel, as they must for a bias before a normalisation.
-        elif (
-            op is not None and op not in explained and op.type not in ("add", "subtract", "conv2d")
-        ):
+        elif op is not None and op not in explained and not _only_adds(op, variables):
             yield _zeroed(study, records, op, originals)
+
+
+def _only_adds(op: Operator, variables: list[Variable]) -> bool:
+    is_bias = meaning(op) == "linear" and all(v.ndim == 1 for v in variables)
+    return is_bias or meaning(op) in ("add", "subtract", "conv2d")
 
 
 def _zeroed(study: Study, records: Records, op: Operator, variables: list[Variable]) -> Finding:

@@ -24,8 +24,8 @@ def diagnose(loss: Variable, feed: Feed | None = None, *, training: bool = True)
         records = run.record(run.available([*study.variables, *study.gradients.values()]))
         findings = [*non_finite_findings(run, records)]
         if not findings:  # once there is a NaN, the sizes of gradients mean nothing
-            dead = dict(dead_units(study, records))
-            findings += [*dead.values(), *zero_gradients(study, records, dead)]
+            dead = {op: finding for group, finding in dead_units(study, records) for op in group}
+            findings += [*dict.fromkeys(dead.values()), *zero_gradients(study, records, dead)]
             findings += [*through_time(study, records), *through_depth(study, records)]
     findings += [*missing_gradients(study), *wiring_findings(study)]
     value = float(records[study.loss][()].item())

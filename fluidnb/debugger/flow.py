@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from fluidnb.control_flow import Loop, LoopDef
+from fluidnb.debugger.foreign import meaning
 from fluidnb.debugger.noise import norm
-from fluidnb.debugger.report import Finding, count, names
+from fluidnb.debugger.report import Finding, at_step, count, names
 from fluidnb.debugger.study import Records, Study, value_at
+from fluidnb.debugger.unrolled import across_steps, unrolled_steps
 from fluidnb.program import Array, Operator, Variable
 
 # A step whose gradient is this much below the peak is lost when float32 adds them up.
@@ -128,12 +130,15 @@ def through_depth(study: Study, records: Records) -> Iterator[Finding]:
             for v in study.wanted
             if v in strongest and abs(strongest[v].gradual) > math.log(CHANGE_IN_DEPTH)
         ]
+        steps = unrolled_steps(op)
         headline = (
-            f"The gradient {verb} through depth: over {count(route.length, 'op')} its norm "
+            f"The gradient {verb} through {'time' if steps else 'depth'}: over {count(route.length, 'op')} its norm "
             "goes from 1 "
             f"to {route.size:.3g}, at `{farthest.name}`."
         )
-        details = [f"By this `{op.type}` it has changed {CHANGE_IN_DEPTH:,.0f}-fold."]
+        details = [
+            f"By this `{op.type}`{at_step(steps)} it has changed {CHANGE_IN_DEPTH:,.0f}-fold."
+        ]
         details += [f"That affects {names(hit)}."] * bool(hit)
         details += ["Check the weights' scale, and try normalisation or residual connections."]
         variables = [study.original(v) for v in hit]
@@ -147,40 +152,33 @@ def through_depth(study: Study, records: Records) -> Iterator[Finding]:
         )
 
 
-def dead_units(study: Study, records: Records) -> Iterator[tuple[Operator, Finding]]:
+def dead_units(study: Study, records: Records) -> Iterator[tuple[list[Operator], Finding]]:
+    """Each finding comes with its op, or with the op's copy in each round of a Python loop."""
+    groups: dict[Hashable, list[Operator]] = {}
     for op in study.ops:
-        x = op.inputs[0] if op.inputs else None
-        if (
-            x is None
-            or x not in study.path
-            or not op.definition.builtin
-            or op.outputs[0] not in study.gradients
-        ):
+        is_flat_somewhere = meaning(op) in _RECTIFYING or meaning(op) in _SQUASHING
+        if is_flat_somewhere and op.inputs[0] in study.path and op.outputs[0] in study.gradients:
+            groups.setdefault(across_steps(op), []).append(op)
+    for group in groups.values():
+        op, found = group[0], None
+        executions = [(each, *run) for each in group for run in records[each.outputs[0]].items()]
+        outputs = [output for _, _, output in executions]
+        if not outputs or not (y := outputs[0] if len(outputs) == 1 else np.array(outputs)).size:
             continue
-        found = None
-        if op.type in _RECTIFYING or op.type in _SQUASHING:
-            executions = records[op.outputs[0]]
-            y = (
-                np.array([*executions.values()])
-                if len(executions) > 1
-                else next(iter(executions.values()), None)
-            )
-            if y is None or not y.size:
-                continue
-            if op.type in _SQUASHING:
-                found = _saturated(study, op, y)
-            elif 2 * np.count_nonzero(y) <= y.size or op.type != "relu":
-                inputs = np.array([value_at(records, x, steps) for steps in executions])
-                found = _dead(op, inputs, y.reshape(inputs.shape))
+        if meaning(op) in _SQUASHING:
+            found = _saturated(study, op, y)
+        elif 2 * np.count_nonzero(y) <= y.size or meaning(op) != "relu":
+            x = np.array([value_at(records, each.inputs[0], at) for each, at, _ in executions])
+            found = _dead(op, x, y.reshape(x.shape))
         if found:
-            yield op, Finding("dead_units", study.users_op(op), *found)
+            yield group, Finding("dead_units", study.users_op(op), *found)
 
 
 def _saturated(study: Study, op: Operator, y: Array) -> tuple[str, list[str]] | None:
-    distance = np.abs(2 * y - 1) if op.type == "sigmoid" else np.abs(y)
+    distance = np.abs(2 * y - 1) if meaning(op) == "sigmoid" else np.abs(y)
     share = np.count_nonzero(distance > 0.995) / y.size
     # A classifier that is sure of its answers is healthy.
-    scores = any(user.type in _SCORING for user in study.users.get(op.outputs[0], ()))
+    scores = any(meaning(user) in _SCORING for user in study.users.get(op.outputs[0], ()))
     if share < 0.9 or scores or (y.size < 8 and distance.min() < 0.99999):
         return None
     headline = (
@@ -193,8 +191,8 @@ def _saturated(study: Study, op: Operator, y: Array) -> tuple[str, list[str]] | 
 
 def _dead(op: Operator, x: Array, y: Array) -> tuple[str, list[str]] | None:
     """`x` and `y` have a leading axis of executions. Units are channels, or the last axis."""
-    flat = y != x if op.type != "hard_sigmoid" else (y == 0) | (y == 1)
-    flat |= x == 0 if op.type == "relu" else False
+    flat = y != x if meaning(op) != "hard_sigmoid" else (y == 0) | (y == 1)
+    flat |= x == 0 if meaning(op) == "relu" else False
     axis = 2 if x.ndim == 5 else x.ndim - 1
     others = tuple(i for i in range(x.ndim) if i != axis)
     dead, samples = flat.all(axis=others), x.size // x.shape[axis]

@@ -12,9 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fluidnb.control_flow import Loop, LoopDef
+from fluidnb.debugger.foreign import meaning
 from fluidnb.debugger.report import Finding, at_step, names, show_position
 from fluidnb.debugger.structure import is_elementwise
 from fluidnb.debugger.study import Records, Run, Steps, loops_around
+from fluidnb.debugger.unrolled import across_steps, unrolled_steps
 from fluidnb.program import Array, Operator, Variable
 
 _MOST_ORIGINS = 3
@@ -68,7 +70,7 @@ def non_finite_findings(run: Run, records: Records) -> Iterator[Finding]:
     firsts: dict[object, _Spot] = {}
     for spot in origins:
         op = spot.variable.op
-        firsts.setdefault(study.users_op(op) if op else spot.variable, spot)
+        firsts.setdefault(across_steps(study.users_op(op)) if op else spot.variable, spot)
     for spot in [*firsts.values()][:_MOST_ORIGINS]:
         yield search.describe(spot, [*spoilt])
 
@@ -133,7 +135,7 @@ class _Search:
             return [self._spot(v, spot.steps, _worst(x), spot) for v, x in bad], spot.mask & (
                 not bad
             )
-        chosen = [values[0], ~values[0]] if op.type == "where" else [True] * len(pairs)
+        chosen = [values[0], ~values[0]] if meaning(op) == "where" else [True] * len(pairs)
         masks = [
             spot.mask & picked & ~np.isfinite(x)
             for (_, x), picked in zip(pairs, chosen, strict=True)
@@ -203,7 +205,7 @@ class _Search:
         passed = [s for s in chain if s.variable.op and not s.variable.op.blocks]
         path = [*dict.fromkeys(study.users_op(s.variable.op) for s in passed if s.variable.op)]
         types = [*dict.fromkeys(s.variable.op for s in passed)]
-        words = [op.type for op in types if op]
+        words = [op.type for op in {across_steps(op): op for op in types if op}.values()]
         words = words if len(words) <= 9 else [*words[:5], "…", *words[-3:]]
         gradients = [v for v in spoilt if v is not study.loss]
         results = ["the loss"] * (len(gradients) < len(spoilt))
@@ -222,9 +224,11 @@ class _Search:
                     "clip the gradients."
                 )
             steps = passed[0].steps if passed else ()
+            # What a Python loop reads may have been split or projected before the loop.
+            first = next(filter(unrolled_steps, path), path[0] if path else None)
             return Finding(
                 "non_finite",
-                path[0] if path else None,
+                path[0] if steps else first,
                 headline,
                 [spread, remedy],
                 steps,
@@ -233,7 +237,9 @@ class _Search:
             )
         culprit = study.users_op(op)
         maker = f"The gradient of `{culprit.type}`" if op.role == "backward" else f"`{op.type}`"
-        headline = f"{maker} makes {what}{at_step(spot.steps)}{element}."
+        headline = (
+            f"{maker} makes {what}{at_step((*unrolled_steps(culprit), *spot.steps))}{element}."
+        )
         details = [self._operands(op, spot, position), spread, self._remedy(op, culprit, chain)]
         rule = op.body.source if op.body else None
         return Finding(
@@ -267,14 +273,14 @@ class _Search:
         return f"Its operands: {', '.join(parts) or 'none'}."
 
     def _remedy(self, op: Operator, culprit: Operator, chain: list[_Spot]) -> str:
-        kind = _ALIKE.get(culprit.type, culprit.type) if culprit.definition.builtin else ""
+        kind = _ALIKE.get(meaning(culprit), meaning(culprit))
         feeder = culprit.inputs[0].op if culprit.inputs else None
-        while feeder and feeder.type in ("gather", "slice", "reshape", "take_along_axis"):
+        while feeder and meaning(feeder) in ("gather", "slice", "reshape", "take_along_axis"):
             feeder = feeder.inputs[0].op
         remedy = _REMEDIES.get(
             kind, "Check its operands' range. If they grew huge, scale or clip them earlier."
         )
-        if kind == "log" and feeder and feeder.type in ("softmax", "sigmoid"):
+        if kind == "log" and feeder and meaning(feeder) in ("softmax", "sigmoid"):
             stable = "fl.log_softmax" if feeder.type == "softmax" else "fl.logsigmoid"
             remedy = (
                 f"The {feeder.type} before it underflowed to 0. Use {stable} in place of the two."

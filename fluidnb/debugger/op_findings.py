@@ -15,6 +15,7 @@ from fluidnb.debugger.probes import Probe, probes_of
 from fluidnb.debugger.report import Finding, Kind, at_step, count, show_position
 from fluidnb.debugger.structure import inside, is_elementwise, is_users
 from fluidnb.debugger.study import Records, Run, Steps, Study
+from fluidnb.debugger.unrolled import unrolled_steps
 from fluidnb.program import Array, Operator, Source, Variable
 from fluidnb.registry.rules import rule_in_force, rule_line
 
@@ -163,7 +164,8 @@ class _Describer:
         subject = "second derivative" if op.forward else "gradient"
         name = self.study.users_op(op).type
         headline = f"The {subject} of `{name}` for `{labels[index]}` {mistake.text}."
-        details = [f"It first goes wrong{at_step(steps)}."] * bool(steps)
+        when = at_step((*unrolled_steps(op), *steps))
+        details = [f"It first goes wrong{when}."] * bool(when)
         details += [f"`{op.type}` is right, but differentiating it is not."] * bool(op.forward)
         details += [f"The gradient for `{labels[i]}` is wrong too." for i in wrong[1:4]]
         details += ["Worst elements, for a random upstream gradient:"] * bool(elements)

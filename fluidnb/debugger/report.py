@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import textwrap
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, TypeAlias
 
+from fluidnb.debugger.foreign import caveats_of, reworded
 from fluidnb.debugger.study import Run, Steps
+from fluidnb.debugger.unrolled import across_steps, unrolled_steps
 from fluidnb.program import GradientError, Operator, Program, Source, Variable, hooks
 
 Kind: TypeAlias = Literal[
@@ -73,13 +75,15 @@ class Finding:
     @property
     def step(self) -> int | None:
         """The time index in the outermost loop, or None outside loops."""
-        return self.steps[0] if self.steps else None
+        steps = (*unrolled_steps(self.op), *self.steps)
+        return steps[0] if steps else None
 
     @property
     def message(self) -> str:
         lines = [f"In {self.op.source}"] if self.op else []
+        details = [reworded(self.op, text) for text in self.details] if self.op else self.details
         lines += [f"Its rule is in {self.rule.place}, line {self.rule.line}"] if self.rule else []
-        return "\n".join([self.headline, *lines, *self.details])
+        return "\n".join([self.headline, *lines, *details])
 
     def __str__(self) -> str:
         body = textwrap.indent(self.message, "    ").lstrip()
@@ -98,7 +102,12 @@ class Report:
     run: Run = field(kw_only=True)
 
     def __post_init__(self) -> None:
-        order = list(_SEVERITY)
+        order, said = list(_SEVERITY), {finding.headline for finding in self.findings}
+        self.findings = _once_per_loop(self.findings) + [
+            Finding("unresolved", None, caveat, unverified=True)
+            for caveat in caveats_of(self.run.study.user_program)
+            if caveat not in said
+        ]
         self.findings.sort(key=lambda f: (order.index(f.kind), not f.unverified))
 
     @property
@@ -144,6 +153,21 @@ class Report:
 
     def _ipython_display_(self) -> None:
         hooks.views().show(self)
+
+
+def _once_per_loop(findings: Sequence[Finding]) -> list[Finding]:
+    """An op that is wrong in each round of a Python loop is one finding, at its first round."""
+    groups: dict[object, list[Finding]] = {}
+    for f in findings:
+        is_repeated = f.op is not None and unrolled_steps(f.op) and f.kind != "non_finite"
+        key = (f.kind, f.unverified, across_steps(f.op)) if f.op and is_repeated else f
+        groups.setdefault(key, []).append(f)
+    return [
+        replace(first, details=[*first.details, f"It recurs at {count(len(rest), 'later step')}."])
+        if rest
+        else first
+        for first, *rest in groups.values()
+    ]
 
 
 def count(number: int, noun: str) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from fluidnb.debugger.foreign import ForeignOpDef
 from fluidnb.program import Block, Operator
 from fluidnb.registry.kernels import inspect_kernel
 
@@ -28,12 +29,16 @@ def leaves_of(op: Operator) -> Iterator[Operator]:
 def is_elementwise(op: Operator) -> bool:
     """Whether each output element is known to depend only on the matching input elements."""
     return all(
-        leaf.definition.elementwise or not leaf.inputs or leaf.type == "broadcast_to"
+        leaf.definition.pointwise
+        if isinstance(leaf.definition, ForeignOpDef)
+        else leaf.definition.elementwise or not leaf.inputs or leaf.type == "broadcast_to"
         for leaf in leaves_of(op)
     )
 
 
 def is_users(op: Operator) -> bool:
     """Whether any of a user's kernels runs as part of an op."""
+    if isinstance(op.definition, ForeignOpDef):
+        return op.definition.is_custom
     body = op.body.block.walk() if op.body else ()
     return (not op.definition.builtin and not op.body) or any(map(is_users, body))

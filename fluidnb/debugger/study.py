@@ -87,7 +87,8 @@ class Study:
 
     @staticmethod
     def _lacks_rule(op: Operator) -> bool:
-        return not op.definition.builtin and not op.body and not rule_in_force(op.definition)
+        is_users = not op.definition.builtin and op.definition.differentiable and not op.body
+        return is_users and not rule_in_force(op.definition)
 
     def _weighted_gradients(self) -> Variable:
         found = generate(self.loss, self.wanted, self.stops).gradients

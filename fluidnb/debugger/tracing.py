@@ -13,6 +13,7 @@ from fluidnb.control_flow import Loop
 from fluidnb.debugger.noise import norm
 from fluidnb.debugger.report import at_step, count
 from fluidnb.debugger.study import Run, Steps, loops_around, study_of
+from fluidnb.debugger.unrolled import unrolled_steps
 from fluidnb.executor.feeding import Feed
 from fluidnb.executor.lowering import Tap
 from fluidnb.ops.shapes import require_number
@@ -55,11 +56,13 @@ class Stop(NamedTuple):
 
     @property
     def step(self) -> int | None:
-        return self.steps[0] if self.steps else None
+        steps = (*unrolled_steps(self.op), *self.steps)
+        return steps[0] if steps else None
 
     def __repr__(self) -> str:
         what = f"the {'gradient' if self.backward else 'value'} of `{self.variable.name}`"
-        return f"<Stop: {what}{at_step(self.steps)}, from `{self.op.type}` in {self.op.source}>"
+        when = at_step((*unrolled_steps(self.op), *self.steps))
+        return f"<Stop: {what}{when}, from `{self.op.type}` in {self.op.source}>"
 
 
 class Trace:
@@ -187,7 +190,8 @@ class Trace:
             for is_backward in (False, True) if backward is None else (backward,):
                 held = study.gradients.get(variable) if is_backward else variable
                 for steps in self._records[held] if held is not None else ():
-                    if steps in self._records[variable] and (step is None or steps[:1] == (step,)):
+                    when_run = (*unrolled_steps(variable.op), *steps)[:1]
+                    if steps in self._records[variable] and (step is None or when_run == (step,)):
                         events.append((study.moment(held, steps), variable, held, steps))  # type: ignore[arg-type]
         # Gradients that are one variable arrive from the loss's side first.
         events.reverse()

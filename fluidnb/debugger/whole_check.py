@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from fluidnb.debugger.foreign import meaning
 from fluidnb.debugger.noise import noise, norm
 from fluidnb.debugger.slopes import EPSILON, ROUNDINGS, Judge, judge_one_by_one
 from fluidnb.debugger.study import Records, Run, Steps, Study
@@ -15,6 +16,8 @@ from fluidnb.program import Array, Operator, RunError, Variable
 from fluidnb.registry.rules import rule_in_force
 
 Point = Mapping[Variable, Array]
+
+_ARITHMETIC = ("add", "subtract", "multiply", "divide")
 
 
 class Projection(NamedTuple):
@@ -31,7 +34,7 @@ def stopped_values(study: Study) -> list[Variable]:
     for op in study.ops:
         if not varying.isdisjoint(op.inputs):
             inner = [v for block in op.blocks for v in block.inputs]
-            blocked = op.type == "stop_gradient" and rule_in_force(op.definition) is None
+            blocked = meaning(op) == "stop_gradient" and rule_in_force(op.definition) is None
             stopped += [
                 v for v in (*inner, *op.outputs) if v.is_float and (blocked or study.stops.hold(v))
             ]
@@ -42,7 +45,7 @@ def stopped_values(study: Study) -> list[Variable]:
 def unscaled_loss(study: Study) -> Variable:
     """The loss before any trailing scale or offset, which would only blur its differences."""
     root = study.loss
-    while (op := root.op) and op.type in ("add", "subtract", "multiply", "divide"):
+    while (op := root.op) and op.definition.builtin and op.type in _ARITHMETIC:
         varying = [v for v in op.inputs if v in study.gradients]
         if len(varying) != 1 or (op.type == "divide" and varying[0] is not op.inputs[0]):
             break
@@ -124,11 +127,20 @@ class WholeCheck:
         return WholeCheck(self.run, records, point).along(self.variables, 3)
 
     def one_by_one(self, variable: Variable, places: Array) -> Judge:
+        x = np.array(self.point[variable], order="C")
+        loss = self.run.repeater(
+            self.root, self._taps, {**self.point, variable: x}, 2 * places.size
+        )
+        base, size = loss().item(), self.size
+
         def change(moved: Array) -> tuple[float, float]:
-            return self.change({variable: moved}), self.size
+            try:
+                return self.scale * (loss().item() - base), size
+            except RunError:
+                return np.nan, size
 
         claimed = self.gradient(variable).ravel()[places]
-        return judge_one_by_one(change, self.point[variable], places, claimed, abs(self.value))
+        return judge_one_by_one(change, x, places, claimed, abs(self.value))
 
     def at_element(self, variable: Variable, steps: Steps, place: int) -> Projection:
         """Compare for one element of a value in the middle of the program."""
@@ -151,7 +163,7 @@ class WholeCheck:
     def switches(self, direction: Point) -> Iterator[tuple[Operator, Steps]]:
         """The `where`s and `cond`s whose choice the least move along a direction changes."""
         choosers = [
-            op for op in self.run.study.ops if op.type in ("where", "cond") and op.inputs[0].op
+            op for op in self.run.study.ops if meaning(op) in ("where", "cond") and op.inputs[0].op
         ]
         conditions = [op.inputs[0] for op in choosers]
         here = self.run.record(conditions)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from fluidnb.backward.paths import gradient_sources
+from fluidnb.debugger.foreign import meaning
 from fluidnb.debugger.report import Finding
 from fluidnb.debugger.structure import is_elementwise
 from fluidnb.debugger.study import Study
@@ -10,6 +11,7 @@ from fluidnb.program import Operator, Variable
 from fluidnb.program.dims import show_shape
 
 _REDUCTIONS = ("mean", "reduce_sum", "norm")
+_DIFFERENCES = ("subtract", "squared_error")
 _TAKES_LOGITS = {
     **dict.fromkeys(("softmax", "log_softmax", "softmax_cross_entropy"), "softmax"),
     "sigmoid_cross_entropy": "sigmoid",
@@ -36,14 +38,9 @@ def wiring_findings(study: Study) -> list[Finding]:
 
 
 def _at(study: Study, op: Operator) -> Iterator[Finding]:
-    if op.definition.builtin and (squash := _TAKES_LOGITS.get(op.type)):
+    if squash := _TAKES_LOGITS.get(meaning(op)):
         first = _maker(op.inputs[0])
-        if (
-            first
-            and first.definition.builtin
-            and first.type.removeprefix("masked_") == squash
-            and _same_axis(first, op)
-        ):
+        if first and meaning(first).removeprefix("masked_") == squash and _same_axis(first, op):
             headline = f"`{op.type}` gets the output of `{squash}`, so {squash} is applied twice."
             details = [
                 f"The first is in {first.source}",
@@ -51,10 +48,11 @@ def _at(study: Study, op: Operator) -> Iterator[Finding]:
                 "logits.",
             ]
             yield Finding("double_softmax", study.users_op(op), headline, details)
-    if len(op.inputs) == 2 and len(op.outputs) == 1:
-        for column, row in (op.inputs, op.inputs[::-1]):
+    if len(arrays := [v for v in op.inputs if v.shape]) == 2 and len(op.outputs) == 1:
+        for column, row in (arrays, arrays[::-1]):
             if _compares_all_pairs(op, column, row) and _is_only_averaged(study, op.outputs[0]):
-                shapes = [show_shape(v.shape) for v in (column, row, op.outputs[0])]
+                pairs = (*row.shape, row.shape[-1])
+                shapes = [show_shape(shape) for shape in (column.shape, row.shape, pairs)]
                 headline = (
                     f"`{op.type}` broadcasts {shapes[0]} against {shapes[1]} to {shapes[2]}, so "
                     "the loss compares every example with every other."
@@ -71,7 +69,7 @@ def _maker(variable: Variable) -> Operator | None:
     while (op := variable.op) is not None:
         if op.type == "recurrent" and len(sources := gradient_sources(variable)):
             variable = sources[-1]
-        elif op.type in _KEEPS_VALUES:
+        elif meaning(op) in _KEEPS_VALUES:
             variable = op.inputs[op.type == "mask_rows"]
         else:
             break
@@ -92,20 +90,24 @@ def _compares_all_pairs(op: Operator, column: Variable, row: Variable) -> bool:
     if not row.shape or column.shape != (*row.shape, 1) or row.shape[-1] == 1:
         return False
     on_purpose = column.op is not None and (
-        column.op.type == "expand_dims" or None in column.op.attrs.get("key", ())
+        meaning(column.op) == "expand_dims" or None in column.op.attrs.get("key", ())
     )
     # An axis added just for this, to an array that also appears plain, asks for all pairs.
-    if on_purpose and (op.type != "subtract" or column.op.inputs[0] is row):  # type: ignore[union-attr]
+    if on_purpose and (meaning(op) not in _DIFFERENCES or column.op.inputs[0] is row):  # type: ignore[union-attr]
         return False
+    if meaning(op) == "squared_error" and not op.outputs[0].shape:  # it averages them itself
+        return True
     return op.outputs[0].ndim == column.ndim and op.outputs[0].shape[-1] != 1 and is_elementwise(op)
 
 
 def _is_only_averaged(study: Study, pairs: Variable) -> bool:
     """Whether a table of all pairs is averaged away, with no real table to go with it."""
+    if not pairs.shape:
+        return True
     tables = [pairs]
     for table in tables:
         for user in study.users.get(table, ()):
-            if user.type in _REDUCTIONS:
+            if meaning(user) in _REDUCTIONS:
                 return True
             others = [v for v in user.inputs if v.shape == pairs.shape and v is not table]
             real = [v for v in others if v.op is None or not is_elementwise(v.op)]

@@ -52,6 +52,7 @@ class OpDef:
     registered: bool = True
     successor: OpDef | None = field(default=None, init=False)
     has_blocks: ClassVar[bool] = False  # a loop or a condition
+    opaque: ClassVar[bool] = False  # another library's kernel: never traced, probed or given copies
 
     def __post_init__(self) -> None:
         self.__name__ = self.type

@@ -77,6 +77,8 @@ def scratch_for(types: Sequence[Type], host: Program) -> Scratch:
 def inspect_kernel(
     definition: OpDef, inputs: Sequence[Variable], attrs: Attrs, host: Program
 ) -> Inspection:
+    if definition.opaque:
+        return Inspection([], definition.multiple, None)
     types = [v.type for v in inputs]
     key: tuple[Any, ...] = (definition, *types, freeze(attrs), host.default_float)
     if not definition.builtin:  # a probe sees constants' values, and shapes may depend on them
