@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from fluidnb.ops.layout import broadcast_axes
+from fluidnb.ops.layout import broadcast_axes, expect_shape
 from fluidnb.ops.shapes import padded
 from fluidnb.program import Body, GradientError, Operator, Shape, Variable
-from fluidnb.program.dims import show_shape
+from fluidnb.program.dims import show_shape, when_large
 from fluidnb.program.liveness import live_ops
 from fluidnb.registry.definition import Function
 from fluidnb.registry.rules import TracedRule, describe_rule, rule_line
@@ -27,6 +27,8 @@ def _checked(op: Operator, rule: Function, index: int, gradient: Variable) -> Va
     x = op.inputs[index]
     if gradient.dtype != x.dtype and (gradient.weak or gradient.kind == "constant"):
         gradient = gradient.astype(x.dtype)
+    if gradient.shape != x.shape and _when_large(gradient) == _when_large(x):
+        gradient = expect_shape(gradient, x.shape)  # two formulas for what should be one size
     if gradient.dtype != x.dtype:
         found, wanted = f"dtype {gradient.dtype}", f"dtype {x.dtype}"
         remedy = "Compute it from `dy`, or convert it with `.astype(x.dtype)`."
@@ -45,6 +47,10 @@ def _checked(op: Operator, rule: Function, index: int, gradient: Variable) -> Va
         offenders=[x],
         source=op.source,
     )
+
+
+def _when_large(variable: Variable) -> Shape:
+    return tuple(map(when_large, variable.shape))
 
 
 def _was_broadcast(op: Operator, small: Shape, large: Shape) -> bool:

@@ -122,6 +122,8 @@ def find_cut(loss: Variable, target: Variable, flowing: Collection[Variable], st
     dry = target
     # Stop early where floats first become integers: that op is the cause, not the way back.
     while dry.is_float and (user := user_of[dry]) is not None and user not in flowing:
+        if user.is_float and user.op and not passes_gradient(user.op):
+            break
         dry = user
     if dry.is_float and stops.hold(dry):
         how = "is in no_grad_set" if dry in stops.listed else "has stop_gradient set"

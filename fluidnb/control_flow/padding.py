@@ -25,7 +25,7 @@ def sequence_mask(xp: Any, lengths: Any, *, length: Any) -> Any:
     """Whether each step of each row is real, as (time, batch) booleans"""
     require_integers(lengths, "Lengths")
     require_rank(lengths, "Lengths", "batch")
-    return xp.arange(length)[:, None] < xp.check_range(lengths, length + 1, "length")
+    return xp.iota(length)[:, None] < xp.check_range(lengths, length + 1, "length")
 
 
 @composite()

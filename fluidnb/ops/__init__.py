@@ -51,6 +51,7 @@ from fluidnb.ops.creation import (
     fill_zeros_like,
     full,
     full_like,
+    iota,
     linspace,
     one_hot,
     ones,

@@ -141,7 +141,7 @@ def eye(N: Any, M: Any = None, k: int = 0, dtype: Any = None) -> Variable:
     """A matrix with ones on its k-th diagonal and zeros elsewhere."""
     rows, columns = require_size("N", N), require_size("M", N if M is None else M)
     program = open_program("fl.eye")
-    places = arange(columns) - arange(rows)[:, None] == require_count("k", k, -np.inf)
+    places = iota(columns) - iota(rows)[:, None] == require_count("k", k, -np.inf)
     variable: Variable = places.astype(program.default_float if dtype is None else dtype)
     variable.weak = dtype is None
     return variable
@@ -151,7 +151,7 @@ def eye(N: Any, M: Any = None, k: int = 0, dtype: Any = None) -> Variable:
 def _one_hot(xp: Any, labels: Any, *, classes: Size, dtype: DType) -> Any:
     """1 at each label's place on a new last axis, 0 elsewhere"""
     require_integers(labels, "one_hot's labels")
-    return xp.cast(xp.check_range(labels, classes)[..., None] == arange(classes), dtype)
+    return xp.cast(xp.check_range(labels, classes)[..., None] == iota(classes), dtype)
 
 
 @function

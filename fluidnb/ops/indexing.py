@@ -316,7 +316,7 @@ def grid_along(x: Variable, indices: Variable, axis: int) -> tuple[Variable, ...
     """An index array for each axis of x: these on one axis, and every place on the others."""
     axis = axis_of(axis, x.ndim)
     sizes = enumerate(x.shape)
-    return tuple(indices if i == axis else along(ops.arange(n), i, x.ndim) for i, n in sizes)
+    return tuple(indices if i == axis else along(ops.iota(n), i, x.ndim) for i, n in sizes)
 
 
 @composite()

@@ -161,7 +161,7 @@ def _plain(x: Variable, letters: str, sizes: dict[str, Size]) -> tuple[Variable,
         x = ops.broadcast_to(x, shape)
     if unique != letters:
         grid = {
-            letter: ops.arange(sizes[letter])[(..., *[None] * (len(unique) - 1 - i))]
+            letter: ops.iota(sizes[letter])[(..., *[None] * (len(unique) - 1 - i))]
             for i, letter in enumerate(unique)
         }
         x = x[tuple(grid[letter] for letter in letters)]

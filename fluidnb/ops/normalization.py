@@ -12,6 +12,7 @@ from fluidnb.ops.shapes import (
     broadcast,
     product,
     replaced,
+    require_choice,
     require_count,
     require_flag,
     require_number,
@@ -86,7 +87,7 @@ def attention(
             scale = 1 if query.shape[-1] == 0 else query.shape[-1] ** -0.5
         scores = (query * scale) @ key.mT
         if require_flag("causal", causal):
-            earlier = ops.arange(key.shape[-2]) <= ops.arange(query.shape[-2])[:, None]
+            earlier = ops.iota(key.shape[-2]) <= ops.iota(query.shape[-2])[:, None]
             mask = earlier if mask is None else earlier & mask
         weights = softmax(scores) if mask is None else masked_softmax(scores, mask)
         return weights.named("attention_weights") @ value
@@ -172,12 +173,16 @@ def batch_norm(
     axis: int = 1,
     momentum: float = 0.9,
     epsilon: float = 1e-5,
+    statistics: str = "auto",
+    unbiased: bool = True,
 ) -> Any:
     """Each channel, standardised by the batch in training and by running statistics otherwise.
 
     If `mean` and `variance` are fl.state variables, each update moves them to
-    momentum * old + (1 - momentum) * the batch's mean or unbiased variance.
+    momentum * old + (1 - momentum) * the batch's mean or variance, `unbiased` or not.
+    `statistics` may be "batch" or "running", to use those in either mode.
     """
+    require_choice("statistics", statistics, "auto", "batch", "running")
     require_number("momentum", momentum, 0, 1)
     require_number("epsilon", epsilon, 0)
     if not x.is_float or not mean.is_float or not variance.is_float:
@@ -187,9 +192,12 @@ def batch_norm(
         require_shape(v, f"batch_norm's {name}", (x.shape[axis],))
     count = product(x.shape[i] for i in others)
     batch_mean, _, batch_variance = _moments(x, others)
-    xp.track(mean, batch_mean.ravel(), momentum)
-    xp.track(variance, batch_variance.ravel() * count / xp.maximum(count - 1, 1), momentum)
-    centered, spread = _in_force(x, mean, variance, axis, epsilon)
+    if require_flag("unbiased", unbiased):
+        batch_variance = batch_variance * count / xp.maximum(count - 1, 1)
+    if statistics != "running":
+        xp.track(mean, batch_mean.ravel(), momentum)
+        xp.track(variance, batch_variance.ravel(), momentum)
+    centered, spread = _in_force(x, mean, variance, axis, epsilon, _uses_batch(statistics))
     return centered * (spread * scale.reshape(shape)) + bias.reshape(shape)
 
 
@@ -197,15 +205,15 @@ def batch_norm(
 def _(
     dy: Any, y: Any, x: Any, scale: Any, bias: Any, mean: Any, variance: Any, **attrs: Any
 ) -> Any:
-    axis, epsilon = attrs["axis"], attrs["epsilon"]
+    axis, training = attrs["axis"], _uses_batch(attrs["statistics"])
     others, shape = _channels(x, axis)
-    centered, spread = _in_force(x, mean, variance, axis, epsilon)
+    centered, spread = _in_force(x, mean, variance, axis, attrs["epsilon"], training)
     gain = spread * scale.reshape(shape)
     d_bias = ops.sum(dy, others, keepdims=True)
     d_scale = ops.sum(dy * centered, others, keepdims=True) * spread
     # Whichever statistics were in force get a gradient; the batch's pass it on to x.
     d_mean, d_variance = -d_bias * gain, -0.5 * d_scale * gain * spread
-    count, training = product(x.shape[i] for i in others), ops.is_training()
+    count = product(x.shape[i] for i in others)
     dx = dy * gain
     dx = ops.where(training, dx + (centered * (2 * d_variance / count) + d_mean / count), dx)
     d_mean, d_variance = ops.where(training, 0, d_mean), ops.where(training, 0, d_variance)
@@ -220,11 +228,15 @@ def _channels(x: Variable, axis: int) -> tuple[tuple[int, ...], Any]:
     return others, replaced((1,) * x.ndim, axis, x.shape[axis])
 
 
-def _in_force(x: Variable, mean: Any, variance: Any, axis: int, epsilon: float) -> tuple[Any, Any]:
+def _uses_batch(statistics: str) -> Variable:
+    return ops.is_training() if statistics == "auto" else ops.constant(statistics == "batch")
+
+
+def _in_force(
+    x: Variable, mean: Any, variance: Any, axis: int, epsilon: float, training: Variable
+) -> tuple[Any, Any]:
     """x less the mean, and 1 over the deviation: the batch's in training, else the running ones."""
     others, shape = _channels(x, axis)
     _, centered, batch_variance = _moments(x, others)
-    variance = ops.where(ops.is_training(), batch_variance, variance.reshape(shape))
-    return ops.where(ops.is_training(), centered, x - mean.reshape(shape)), ops.rsqrt(
-        variance + epsilon
-    )
+    variance = ops.where(training, batch_variance, variance.reshape(shape))
+    return ops.where(training, centered, x - mean.reshape(shape)), ops.rsqrt(variance + epsilon)

@@ -68,7 +68,7 @@ def pad(x: Any, pad_width: Any, mode: str = "constant", constant_values: float =
             if size == 0 and (before or after):
                 raise ShapeError(f'Axis {axis} is empty, so mode "{mode}" has nothing to repeat.')
             if before or after:
-                places = ops.arange(size + before + after) - before
+                places = ops.iota(size + before + after) - before
                 x = ops.take(x, _border(places, size, mode), axis)
     return x
 
@@ -109,7 +109,7 @@ def triu(xp: Any, x: Any, k: int = 0) -> Any:
 
 
 def _diagonals(x: Variable) -> Variable:
-    return ops.arange(x.shape[-1]) - ops.arange(x.shape[axis_of(-2, x.ndim)])[:, None]
+    return ops.iota(x.shape[-1]) - ops.iota(x.shape[axis_of(-2, x.ndim)])[:, None]
 
 
 def _offset(k: Any) -> int:
@@ -121,7 +121,7 @@ def diagonal(xp: Any, x: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -
     """The elements on a diagonal of two axes, along a new last axis"""
     x, k = xp.moveaxis(x, (axis1, axis2), (-2, -1)), _offset(offset)
     x = x[..., k:] if k > 0 else x[..., -k:, :]
-    places = xp.arange(smaller(*x.shape[-2:]))
+    places = xp.iota(smaller(*x.shape[-2:]))
     return x[..., places, places]
 
 
@@ -179,7 +179,7 @@ def roll(xp: Any, x: Any, *, shift: Any, axis: Any = None) -> Any:
         raise ShapeError(f"roll takes one shift, or one for each of the axes {axis}.")
     for by, i in zip(shifts * len(axes), axes, strict=False):
         size = x.shape[axis_of(i, x.ndim)]
-        x = xp.take(x, (xp.arange(size) - require_count("shift", by, -math.inf)) % size, i)
+        x = xp.take(x, (xp.iota(size) - require_count("shift", by, -math.inf)) % size, i)
     return x
 
 

@@ -103,7 +103,7 @@ def _(dy: Any, y: Any, x: Any, axis: Any) -> Any:
 def _to_extremes(dy: Any, y: Any, x: Any, axis: Any, find: Any) -> Any:
     dy = _restored(dy, x, axis)
     if isinstance(axis, int):
-        places = along(ops.arange(x.shape[axis]), axis, x.ndim)
+        places = along(ops.iota(x.shape[axis]), axis, x.ndim)
         return ops.where(places == find(x, axis, keepdims=True), dy, 0)
     ties = x == _restored(y, x, axis)
     return ops.where(ties, dy / reduce_sum(ties, axis, keepdims=True), 0)

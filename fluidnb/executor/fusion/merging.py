@@ -60,6 +60,8 @@ def _can_join(a: Map, b: Map) -> bool:
     reads, writes = a.reads() + b.reads(), a.writes() + b.writes()
     if len({*reads, *writes}) > _MOST_REFS or any(ref.indirect for ref in writes):
         return False
+    if buffers([ref.indirect for ref in reads if ref.indirect]) & buffers(writes):
+        return False  # offsets are read from memory, ahead of the elements that they lead to
     # Unrelated work gains nothing, and layouts that differ would spoil each other's order.
     shares = (buffers(a.reads()) | buffers(a.writes())) & (buffers(b.reads()) | buffers(b.writes()))
     inner = {next((i for i, s in enumerate(ref.strides) if s == 1), None) for ref in writes}

@@ -117,7 +117,7 @@ class Lanes:
         row, stride = self.row, self.row.stride(ref)
         offset = row.offsets[ref]
         if ref.indirect is not None:
-            offset = (self._known.get(ref.indirect) or self._load(ref.indirect)) + offset
+            offset = self._load(ref.indirect) + offset
         if stride == 0:
             return offset, 1
         step = self.frame.size(stride)

@@ -150,6 +150,8 @@ class Emitter:
         inner = axes.pop() if axes else None
         kept, summed = ([axis for axis in axes if axis.reduced == flag] for flag in (False, True))
         lanes, across = self._lanes([kernel.operand], inner), inner is not None and inner.reduced
+        if inner and not across and self.typical(kernel.shape[-1]) >= 16 * lanes:
+            lanes *= 4  # down long columns, a single cache line from each row starves the loop
         kind = total = Kind.of(kernel.operand.dtype)
         lengths = [axis.stop for axis in (*summed, *[inner] * across) if axis]
         long = not all(isinstance(n, int) for n in lengths) or math.prod(lengths) > _EXACT_SUM * (
