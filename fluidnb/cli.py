@@ -11,8 +11,8 @@ from pathlib import Path
 
 from fluidnb import __version__, assets
 from fluidnb.course import commands as course
+from fluidnb.importers import open_program
 from fluidnb.program import Error, FileError
-from fluidnb.storage import load
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -46,7 +46,7 @@ def _parser() -> argparse.ArgumentParser:
     command.set_defaults(run=lab)
 
     command = commands.add_parser("show", help="draw a saved program")
-    command.add_argument("file", type=Path, help="a file that fl.save wrote")
+    command.add_argument("file", type=Path, help="a file that fl.save wrote, or a .pdmodel")
     command.add_argument(
         "-o", "--output", type=Path, help="a .svg, .dot or .html file (default: FILE.html)"
     )
@@ -82,7 +82,7 @@ def copy_tour(folder: Path) -> Path:
 def show(arguments: argparse.Namespace) -> None:
     from fluidnb.views import export
 
-    program = load(arguments.file)
+    program = open_program(arguments.file)
     output = arguments.output or arguments.file.with_name(f"{arguments.file.name}.html")
     if output.exists() and output.samefile(arguments.file):
         raise FileError(f"The picture would overwrite the program in `{output}`.")

@@ -131,8 +131,9 @@ def through_depth(study: Study, records: Records) -> Iterator[Finding]:
             if v in strongest and abs(strongest[v].gradual) > math.log(CHANGE_IN_DEPTH)
         ]
         steps = unrolled_steps(op)
+        way = "time" if steps else "depth"
         headline = (
-            f"The gradient {verb} through {'time' if steps else 'depth'}: over {count(route.length, 'op')} its norm "
+            f"The gradient {verb} through {way}: over {count(route.length, 'op')} its norm "
             "goes from 1 "
             f"to {route.size:.3g}, at `{farthest.name}`."
         )

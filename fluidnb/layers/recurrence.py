@@ -49,6 +49,10 @@ def _rnn_step(x: Variable, h: Variable, *, act: Activation) -> _State:
 def _gru_step(x: Variable, h: Variable) -> _State:
     from_input, from_state = _projections(x, h, 3)
     from_state = from_state + _learned("state_bias", x, width(h, "A cell"), 3 * width(h, "A cell"))
+    return gru_gates(from_input, from_state, h)
+
+
+def gru_gates(from_input: Variable, from_state: Variable, h: Variable) -> _State:
     (xr, xz, xn), (hr, hz, hn) = ops.split(from_input, 3, -1), ops.split(from_state, 3, -1)
     reset = ops.sigmoid(xr + hr).named("reset_gate")
     update = ops.sigmoid(xz + hz).named("update_gate")
@@ -57,8 +61,13 @@ def _gru_step(x: Variable, h: Variable) -> _State:
 
 
 def _lstm_step(x: Variable, h: Variable, c: Variable) -> _State:
-    i, f, g, o = ops.split(ops.add(*_projections(x, h, 4)), 4, -1)
+    gates = ops.add(*_projections(x, h, 4))
     require_shape(c, "An LSTM's cell state", h.shape)
+    return lstm_gates(gates, c)
+
+
+def lstm_gates(gates: Variable, c: Variable) -> _State:
+    i, f, g, o = ops.split(gates, 4, -1)
     input_gate = ops.sigmoid(i).named("input_gate")
     forget_gate = ops.sigmoid(f).named("forget_gate")
     candidate = ops.tanh(g).named("candidate")

@@ -28,7 +28,7 @@ def save(program: Program, path: str | os.PathLike[str]) -> None:
             f"save takes a Program first, but got {type(program).__name__}.",
             "Write `fl.save(program, path)`.",
         )
-    path = _as_path(path)
+    path = as_path(path)
     message, arrays = encode(program)
     try:
         _replace(path, [HEADER.pack(MAGIC, VERSION, len(message)), message, *arrays])
@@ -44,7 +44,7 @@ def load(path: str | os.PathLike[str]) -> Program:
 
     Custom ops are saved by name, so define them first.
     """
-    path = _as_path(path)
+    path = as_path(path)
     try:
         with path.open("rb", buffering=0) as file:
             content = file.read(len(MAGIC))
@@ -116,7 +116,7 @@ def _replace(path: Path, parts: Iterable[bytes | memoryview]) -> None:
             os.close(folder)
 
 
-def _as_path(path: str | os.PathLike[str]) -> Path:
+def as_path(path: str | os.PathLike[str]) -> Path:
     try:
         return Path(os.path.expanduser(path))
     except TypeError:

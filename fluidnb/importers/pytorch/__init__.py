@@ -1,0 +1,5 @@
+"""Capturing a PyTorch model. Only this package imports torch.
+
+`recording` writes one real run onto a `tape`, `building` turns the tape into a program whose ops
+call PyTorch again (`replaying`), and `capturing` compares that program with the real run.
+"""

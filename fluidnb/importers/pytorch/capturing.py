@@ -1,0 +1,157 @@
+"""`from_torch`: run the model once, build its program, and compare the two."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fluidnb.importers.pytorch import naming
+from fluidnb.importers.pytorch.building import Builder
+from fluidnb.importers.pytorch.comparing import Eager, compare
+from fluidnb.importers.pytorch.places import Places
+from fluidnb.importers.pytorch.preserving import Preserver
+from fluidnb.importers.pytorch.recording import Recorder
+from fluidnb.importers.pytorch.tape import Hooks, Leaf, Value
+from fluidnb.importers.pytorch.tensors import to_array
+from fluidnb.program import Array, Error, Program, Variable
+from fluidnb.program.variable import Kind
+
+
+def capture(
+    fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[Variable, dict[str, Array]]:
+    arguments = [*naming.named_items(naming.named_arguments(fn, args, kwargs))]
+    around = [*arguments, *naming.named_items(naming.surroundings(fn))]
+    known = {id(item): name for name, item in reversed(around)}
+    places = Places(sys._getframe())
+    with torch.inference_mode(False), torch.enable_grad(), Preserver() as preserver:
+        recorder = Recorder(places, preserver)
+        for _, item in around:
+            if isinstance(item, torch.nn.Module):
+                preserver.module(item)
+        given = {recorder.value_of(x) for _, x in arguments if _is_dense(x)}
+        with _uncompiled(), recorder.active():
+            result = fn(*args, **kwargs)
+        loss = _as_loss(result)
+        value, place = recorder.value_of(loss), places.here()
+        eager = _differentiate(loss, recorder)
+
+    # The modules are as they were again, so a buffer that the run replaced still has its name.
+    def name_of(item: object) -> str | None:
+        return known.get(id(item)) or places.name_of(item)
+
+    names = naming.ModuleNames(
+        preserver.modules.values(), recorder.calls, lambda x: id(x) in recorder.leaves, name_of
+    )
+    leaves = {
+        key: recorder.leaves.get(key) or _unused(x) for key, (_, x) in names.parameters.items()
+    }
+    leaves |= recorder.leaves
+    kinds = {leaf: _kind(leaf, leaf.value in given, names) for leaf in leaves.values()}
+    parameters = {leaf.value for leaf, kind in kinds.items() if kind == "parameter"}
+    program = Program()
+    builder = Builder(program, naming.Scopes(recorder.calls, parameters, names))
+    variables = {}
+    for leaf, kind in kinds.items():
+        key, name = id(leaf.tensor), ""
+        if kind != "constant":
+            held = names.parameters[key][0] if key in names.parameters else names.buffers.get(key)
+            name = held or name_of(leaf.tensor) or program.fresh_name(kind)
+        variables[leaf] = builder.declare(leaf, name, kind)
+    variable = builder.build(recorder.calls, value, place)
+    feed = {v.name: leaf.array for leaf, v in variables.items() if v.kind == "data"}
+    compare(variable, feed, eager, variables, _precision(recorder))
+    return variable, feed
+
+
+def _is_dense(item: object) -> bool:
+    return isinstance(item, Tensor) and item.layout is torch.strided
+
+
+def _uncompiled() -> AbstractContextManager[Any]:
+    """Run a `torch.compile`d model as plain Python. Without one, its slow import is spared."""
+    return (
+        torch.compiler.set_stance("force_eager")
+        if "torch._dynamo" in sys.modules
+        else nullcontext()
+    )
+
+
+def _as_loss(result: Any) -> Tensor:
+    loss = result.get("loss") if isinstance(result, Mapping) else getattr(result, "loss", result)
+    if isinstance(loss, Tensor) and loss.numel() == 1 and loss.is_floating_point():
+        return loss
+    found = type(result).__name__
+    if isinstance(loss, Tensor):
+        found = f"a tensor of shape {tuple(loss.shape)} and {loss.dtype}"
+    raise Error(
+        f"from_torch needs a loss with one float element, but the model returned {found}.",
+        "Wrap it with its loss: `fl.from_torch(lambda x, y: F.cross_entropy(model(x), y), x, y)`.",
+    )
+
+
+def _differentiate(loss: Tensor, recorder: Recorder) -> Eager:
+    """PyTorch's own answer. No `.grad` is touched."""
+    wanted = [leaf for leaf in recorder.leaves.values() if leaf.value.requires_grad]
+    wanted = [leaf for leaf in wanted if leaf.tensor.requires_grad and not leaf.is_fresh]
+    eager = Eager(to_array(loss).copy(), dict.fromkeys(wanted))
+    if wanted and loss.requires_grad:
+        try:
+            with _noting_hooks(recorder.hooked):
+                found = torch.autograd.grad(
+                    loss, [leaf.tensor for leaf in wanted], allow_unused=True
+                )
+        except Exception as cause:
+            eager.failure = cause
+        else:
+            eager.gradients = dict(zip(wanted, found, strict=True))
+    return eager
+
+
+@contextmanager
+def _noting_hooks(hooked: Sequence[Hooks]) -> Iterator[None]:
+    """Find the hooks that change a gradient. One that only looks is not called again."""
+
+    def watched(owner: Hooks, hook: Callable[[Tensor], Any], gradient: Tensor | None) -> Any:
+        version = None if gradient is None else gradient._version
+        result = hook(gradient)  # type: ignore[arg-type]
+        if result is not None or (gradient is not None and gradient._version != version):
+            owner.value.hooks.append((hook, owner.place))
+        return result
+
+    before = [dict(owner.table) for owner in hooked]
+    try:
+        for owner, hooks in zip(hooked, before, strict=True):
+            owner.table.update({key: partial(watched, owner, hook) for key, hook in hooks.items()})
+        yield
+    finally:
+        for owner, hooks in zip(hooked, before, strict=True):
+            owner.table.update(hooks)
+
+
+def _unused(parameter: Tensor) -> Leaf:
+    value = Value(parameter.detach(), parameter.requires_grad)
+    return Leaf(parameter, value, to_array(parameter).copy(), False)
+
+
+def _kind(leaf: Leaf, is_given: bool, names: naming.ModuleNames) -> Kind:
+    if isinstance(leaf.tensor, torch.nn.Parameter):
+        return "parameter" if leaf.value.spec.is_float else "state"
+    if is_given:
+        return "data"
+    if leaf.value.requires_grad and not leaf.is_fresh:
+        return "parameter"
+    return "state" if id(leaf.tensor) in names.buffers else "constant"
+
+
+def _precision(recorder: Recorder) -> float:
+    """The rounding unit of the narrowest float type that the run computed in."""
+    dtypes = {value.sample.dtype for call in recorder.calls for value in call.outputs}
+    floats = [dtype for dtype in dtypes if dtype.is_floating_point or dtype.is_complex]
+    return float(max((torch.finfo(dtype).eps for dtype in floats), default=0))

@@ -1,0 +1,401 @@
+"""What PyTorch code means must survive the capture, and the capture must leave no mark."""
+
+import copy
+import dataclasses
+import random
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import fluidnb as fl
+from tests.importers.support import Swish, assert_like_eager, capture, kinds, line_of, torch
+
+nn, F = torch.nn, torch.nn.functional
+
+
+def write_through_view(w, x):
+    h = x @ w
+    row = h[1]
+    h[:, 0].mul_(3)
+    h.T[2, :2] = w[0, :2].exp()
+    return h * row
+
+
+def fill_a_buffer(w, x):
+    out = torch.empty(4, 3)
+    for t in range(4):
+        out[t] = x[t] @ w
+        out[t] += 1
+    return out
+
+
+def write_behind_autograd(w, x):
+    h = x @ w
+    h.data.sign_()
+    with torch.no_grad():
+        h[0] += 2
+    return h
+
+
+def detached_alias(w, x):
+    h = x @ w
+    alias = h.detach()
+    h += 1
+    return h * alias
+
+
+def assign_data(w, x):
+    h = x @ w
+    h.data = h.data.round()
+    return h
+
+
+def reshape_in_place(w, x):
+    h = (x @ w).unsqueeze_(0).transpose_(1, 2)
+    return h * (x @ w).detach_().T
+
+
+def with_out(w, x):
+    return torch.mul(x, 2, out=torch.empty(0)) @ w
+
+
+def penalty(w, x):
+    x = x.detach().requires_grad_()
+    (slope,) = torch.autograd.grad(Swish.apply(x @ w).sum(), x, create_graph=True)
+    return slope.square()
+
+
+def checkpointed(reentrant):
+    from torch.utils.checkpoint import checkpoint
+
+    return lambda w, x: checkpoint(
+        lambda h: F.dropout(h @ w).tanh(), x @ w, use_reentrant=reentrant
+    )
+
+
+def mixed_precision(w, x):
+    with torch.autocast("cpu", torch.bfloat16):
+        return (x @ w).tanh().float()
+
+
+EDGES = torch.eye(4).to_sparse()
+CASES = {
+    **{f.__name__: f for f in (write_through_view, fill_a_buffer, write_behind_autograd)},
+    **{f.__name__: f for f in (detached_alias, assign_data, reshape_in_place, with_out, penalty)},
+    "straight_through": lambda w, x: (h := x @ w) + (h.sign() - h).detach(),
+    "dropout_transposed": lambda w, x: F.dropout((x @ w).T, 0.5) + torch.randn_like(x).T,
+    "gumbel": lambda w, x: F.gumbel_softmax(x @ w) * x,
+    "several_outputs": lambda w, x: (x @ w).sort(1).values[:, 0] * (x @ w).chunk(3, 1)[1].T,
+    "same_twice": lambda w, x: x @ torch.multiply(w, w),
+    "complex": lambda w, x: torch.fft.rfft(x @ w).mul(1 + 2j).abs(),
+    "casts": lambda w, x: (
+        (x.double() @ w.double()).float().softmax(1, torch.float32) * (x > 0).float()
+    ),
+    "where": lambda w, x: torch.where(x > 0, x @ w, 0.0) + (x @ w).where(x < 0, x),
+    "boolean_index": lambda w, x: (x @ w)[x > 0],
+    "tensor_as_bound": lambda w, x: (x @ w)[: (x[0, 0] < 99).long() + 1],
+    "weighted_loss": lambda w, x: F.binary_cross_entropy((x @ w).sigmoid(), x.sigmoid(), x.abs()),
+    "sparse": lambda w, x: torch.sparse.mm(EDGES, x @ w),
+    "linalg": lambda w, x: torch.linalg.solve(w @ w.T + torch.eye(3), x.T),
+    "distribution": lambda w, x: torch.distributions.Normal(x @ w, 2.0).log_prob(x),
+    "checkpoint": checkpointed(False),
+    "mixed_precision": mixed_precision,
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_pytorchs_meaning_is_kept(name):
+    w = nn.Parameter(torch.randn(3, 3))
+    loss, feed = assert_like_eager(
+        lambda x: CASES[name](w, x).sin().sum(), torch.randn(4, 3), parameters={"w": w}
+    )
+    report = fl.check_gradients(loss, feed)
+    assert report.ok and not any(finding.mistake for finding in report.findings), report
+    assert fl.diagnose(loss, feed).ok
+
+
+STEPS = [
+    lambda a, b: a + b,
+    lambda a, b: a.T,
+    lambda a, b: a.detach(),
+    lambda a, b: a.clone(),
+    lambda a, b: a.add_(b.clone()),
+    lambda a, b: a.mul_(0.5),
+    lambda a, b: (a[1:].copy_(b[:2].clone()), a)[1],
+    lambda a, b: (a[:, 1].neg_(), b)[1],
+    lambda a, b: (a.data.diagonal().add_(1), a)[1],
+]
+
+
+@settings(max_examples=60)
+@given(
+    st.lists(st.tuples(st.sampled_from(STEPS), st.integers(0, 9), st.integers(0, 9)), max_size=8)
+)
+def test_any_mix_of_views_and_writes(steps):
+    w = nn.Parameter(torch.arange(9.0).view(3, 3) / 9)
+
+    def run(x):
+        pool = [w * x]
+        for step, i, j in steps:
+            a, b = pool[i % len(pool)], pool[j % len(pool)]
+            if a.requires_grad or not b.requires_grad:
+                pool.append(step(a, b))
+        return sum((h * (n + 1)).sin().sum() for n, h in enumerate(pool))
+
+    assert_like_eager(run, torch.linspace(-1, 1, 9).view(3, 3), parameters={"w": w}, tolerance=1e-4)
+
+
+def test_a_reentrant_checkpoint_is_opened():
+    w, x = nn.Parameter(torch.randn(3, 3)), torch.randn(4, 3)
+    trace = fl.trace(*capture(lambda x: checkpointed(True)(w, x).sum(), x))
+    checkpointed(True)(w, x).sum().backward()
+    np.testing.assert_allclose(trace.grad("w"), w.grad, atol=1e-6)
+
+
+def test_parameters_keep_names_and_identity():
+    model = nn.Sequential(*(nn.Linear(2, 2, bias=False) for _ in range(4)))
+    model[1].weight = model[0].weight
+    model[2].load_state_dict(model[0].state_dict())
+    model[3].requires_grad_(False)
+    model[0].spare = nn.Parameter(torch.ones(1))
+    loss, feed = assert_like_eager(
+        lambda x: model(x).sum(), torch.randn(3, 2), parameters=model.named_parameters()
+    )
+    assert [p.name for p in loss.program.parameters] == [
+        "0.weight",
+        "0.spare",
+        "2.weight",
+        "3.weight",
+    ]
+    assert len(fl.trace(loss, feed).grad_by_use("0.weight")) == 2
+    assert [f.kind for f in fl.diagnose(loss, feed).findings] == ["unused_parameter"]
+
+
+def test_keyword_and_nested_arguments():
+    @dataclasses.dataclass
+    class Extra:
+        shift: object
+
+    def run(model, batch, *, extra, power):
+        return {"loss": (model(batch["pair"][0] * batch["pair"][1]) + extra.shift).pow(power).sum()}
+
+    model, (a, b, shift) = nn.Linear(2, 2), torch.randn(3, 2)
+    loss, feed = capture(run, model, {"pair": [a, b], "id": "k"}, extra=Extra(shift), power=2)
+    assert [*feed] == ["batch.pair.0", "batch.pair.1", "extra.shift"]
+    other = fl.trace(loss, feed | {"batch.pair.1": shift.numpy()}).loss
+    expected = run(model, {"pair": [a, shift]}, extra=Extra(shift), power=2)["loss"]
+    assert other == pytest.approx(expected.item())
+
+
+class Restless(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.norm = nn.Embedding(5, 3, max_norm=0.5), nn.BatchNorm1d(3)
+        self.linear = nn.utils.parametrizations.spectral_norm(nn.Linear(3, 3))
+        self.register_buffer("average", torch.zeros(3))
+        self.calls, self.history = 0, []
+
+    def forward(self, ids, x):
+        self.calls += 1
+        self.linear.bias.data.clamp_(-0.1, 0.1)
+        h = self.norm(self.table(ids) + x.relu_() * random.random() * np.random.rand())
+        self.average = 0.9 * self.average + h.detach().mean(0)
+        self.history.append(h)
+        return F.dropout(self.linear(h + self.average)).square().sum() + self.norm.running_var.sum()
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_nothing_is_changed(fails):
+    model, ids, x = Restless(), torch.tensor([0, 1, 4, 1]), torch.randn(4, 3)
+    model.norm.weight.grad = gradient = torch.ones(3)
+    before, x_before = copy.deepcopy(model.state_dict()), x.clone()
+    states = torch.get_rng_state(), random.getstate(), np.random.get_state()[1].copy()
+    if fails:
+        with pytest.raises(ZeroDivisionError):
+            capture(lambda x: (model(ids, x), 1 / 0), x)
+    else:
+        loss, feed = capture(model, ids, x)
+        assert fl.check_gradients(loss, feed).ok
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert torch.equal(x, x_before) and (model.calls, model.history) == (0, [])
+    assert [p.grad for p in model.parameters() if p.grad is not None] == [gradient]
+    assert torch.equal(states[0], torch.get_rng_state()) and states[1] == random.getstate()
+    assert np.array_equal(states[2], np.random.get_state()[1])
+    assert torch.get_default_dtype() is torch.float32
+    assert "apply" not in vars(torch.autograd.Function.__base__)
+
+
+@pytest.mark.parametrize(
+    "test",
+    [
+        lambda x: x.sum() > 0,
+        lambda x: x.sum().item() > 0,
+        lambda x: x.numpy().sum() > 0,
+        lambda x: x.tolist()[0] > 0,
+        lambda x: torch.equal(x, x.abs()),
+        lambda x: len(x[x > 0]),
+        lambda x: 1.0 in x,
+    ],
+)
+def test_another_branch_is_an_error_for_every_fetch(test):
+    w = nn.Parameter(torch.ones(2))
+
+    def run(x):
+        return (w * x).sum() if test(x) else (w - x).sum()
+
+    loss, feed = capture(run, torch.ones(2))
+    ((_, gradient),) = fl.append_backward(loss)
+    assert fl.check_gradients(loss, feed).ok
+    for fetch in (loss, gradient, "mul_0"):
+        with pytest.raises(fl.RunError, match="from_torch again") as caught:
+            fl.Executor().run(loss.program, {"x": [-1, -1]}, [fetch])
+        assert caught.value.source.file == __file__
+
+
+def test_the_same_branch_runs_on_another_feed():
+    w = nn.Parameter(torch.ones(2))
+    loss, _ = capture(lambda x: (w * x).sum() if x.sum() > 0 else w.sum(), torch.ones(2))
+    assert fl.trace(loss, {"x": [2, 3]}).loss == 5
+
+
+def test_a_scale_read_from_the_parameters_is_held_fixed():
+    w = nn.Parameter(torch.randn(5))
+    report = fl.check_gradients(*capture(lambda: (w / w.abs().max().item()).sin().sum()))
+    assert report.ok and not report.findings
+
+
+def test_hooks_that_change_gradients_are_ops_and_others_are_not_called_again():
+    w, seen = nn.Parameter(torch.randn(3)), []
+    w.register_hook(seen.append)
+
+    def flip(gradient):
+        return -gradient
+
+    def run(x):
+        h = w * x
+        early = h.sum()
+        h.register_hook(flip)
+        return early + h.square().sum()
+
+    loss, feed = assert_like_eager(run, torch.randn(3), parameters={"w": w})
+    finding = fl.check_gradients(loss, feed).findings[0]
+    assert (finding.mistake, finding.rule.line) == ("sign", line_of(flip, "def flip"))
+    assert finding.op.source.line == line_of(run, "register_hook")
+    assert len(seen) == 2
+
+
+class Masked(torch.autograd.Function):
+    """Written for float32, with several outputs, and a backward that writes into its argument."""
+
+    @staticmethod
+    def forward(x, scale, weight):
+        return x.clamp(min=0) @ (weight + torch.zeros(3, 3)) * scale, x > 0
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.save_for_backward(inputs[0], inputs[2])
+        ctx.scale = inputs[1]
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx, dy, _):
+        x, weight = ctx.saved_tensors
+        dy *= ctx.scale
+        return dy @ weight.T * (x > 0).float(), None, (x.clamp(min=0).float().T @ dy).T
+
+
+def test_a_custom_function_with_everything():
+    w, x = nn.Parameter(torch.randn(3, 3)), torch.randn(4, 3, requires_grad=True)
+    report = fl.check_gradients(*capture(lambda x: Masked.apply(x, 2.0, w)[0].sin().sum(), x))
+    (finding,) = report.findings
+    assert finding.mistake == "transposed" and "`Masked` for `weight`" in finding.message
+    assert finding.rule.file == __file__
+
+
+def test_a_custom_library_op_is_checked():
+    @torch.library.custom_op("fluidnb_tests::cube", mutates_args=())
+    def cube(x: torch.Tensor) -> torch.Tensor:
+        return x**3
+
+    cube.register_autograd(
+        lambda ctx, dy: dy * ctx.saved_tensors[0] ** 2,
+        setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+    )
+    w = nn.Parameter(torch.randn(4))
+    finding = fl.check_gradients(*capture(lambda: cube(w).sum())).findings[0]
+    assert (finding.op.type, finding.mistake) == ("cube", "factor")
+
+
+def test_second_derivatives_and_training():
+    model, x = nn.Linear(3, 1), torch.randn(8, 3)
+    loss, feed = capture(lambda x: Swish.apply(model(x) + 1).square().mean(), x)
+    assert fl.check_gradients(loss, feed, order=2).ok
+    history = fl.train(loss, feed, fl.optimizer.SGD(0.1), epochs=5)
+    assert history[-1] < history[0]
+    assert not np.allclose(loss.program.var("weight").value, model.weight.detach())
+
+
+def test_what_cannot_be_matched_is_said_and_no_report_is_ok():
+    model = nn.Sequential(nn.Linear(2, 2), nn.Tanh())
+    model[1].register_full_backward_hook(lambda module, dx, dy: (dx[0] * 1.01,))
+    with pytest.warns(RuntimeWarning, match=r"does not match PyTorch.*`0.weight`"):
+        loss, feed = fl.from_torch(lambda x: model(x).sum(), torch.randn(3, 2))
+    for report in (fl.check_gradients(loss, feed), fl.diagnose(loss, feed)):
+        assert not report.ok and "does not match PyTorch" in str(report)
+
+
+def test_a_backward_pass_that_pytorch_refuses():
+    class Short(Swish):
+        @staticmethod
+        def backward(ctx, dy):
+            return dy[:1]
+
+    w = nn.Parameter(torch.randn(3))
+    with pytest.raises(fl.GradientError, match=r"Short.*invalid gradient"):
+        capture(lambda: Short.apply(w).sum())
+    with pytest.warns(RuntimeWarning, match="inplace operation"):
+        loss, feed = fl.from_torch(lambda: w.exp().add_(1).sum())
+    assert not fl.diagnose(loss, feed).ok
+
+
+def test_a_chaotic_rnn_cannot_be_matched_but_is_diagnosed():
+    rnn = nn.RNN(2, 64)
+    rnn.weight_hh_l0.data *= 6
+    with pytest.warns(RuntimeWarning, match="rounding|chaotic"):
+        loss, feed = fl.from_torch(lambda x: rnn(x)[0][-1].sum(), torch.randn(120, 1, 2) * 0.01)
+    assert "exploding" in kinds(fl.diagnose(loss, feed))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_bad_input(tmp_path):
+    model, x = nn.Linear(2, 2), torch.ones(3, 2)
+    lazy, traced = nn.LazyLinear(2), torch.jit.trace(model, x)
+    for fn, words in [
+        (model, r"one float element.*shape \(3, 2\)"),
+        (lambda x: model(x).sum().item(), "returned float"),
+        (lambda x: model(x).sum().backward(), "calls `backward`"),
+        (lambda x: model(x).to("meta").sum(), "on meta"),
+        (lambda x: torch.vmap(model)(x).sum(), "torch.func"),
+        (lambda x: lazy(x).sum(), "lazy"),
+        (lambda x: traced(x).sum(), "TorchScript"),
+        (3, "a module or a function"),
+    ]:
+        with pytest.raises(fl.Error, match=words):
+            capture(fn, x)
+    script = torch.jit.trace(lambda x: x * 2, x)
+    loss, _ = capture(lambda x: model(script(x)).sum(), x)
+    assert fl.trace(loss, {"x": x.numpy() / 2}).loss == pytest.approx(model(x).sum().item())
+    with pytest.raises(fl.FeedError, match="shape"):
+        fl.trace(loss, {"x": np.ones((4, 2))})
+    with pytest.raises(fl.FileError):
+        fl.save(loss.program, tmp_path / "model.fluidnb")
+    assert model.weight.grad is None
+
+
+def test_importing_fluidnb_does_not_import_torch():
+    code = "import sys, fluidnb; fluidnb.from_torch; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
