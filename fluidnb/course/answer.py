@@ -7,6 +7,13 @@ from fluidnb.course import wire
 from fluidnb.program import Array
 
 _MAX_HINT = 900
+_STATUSES = {
+    "NotImplementedError": "unanswered",
+    "SyntaxError": "syntax_error",
+    "IndentationError": "syntax_error",
+    "TabError": "syntax_error",
+    "MemoryError": "out_of_memory",
+}
 
 
 class Wrong(Exception):
@@ -18,16 +25,11 @@ class Wrong(Exception):
         self.status = status
 
 
-def status_of(exception: str) -> str:
-    """The status for an exception of this name in a student's code."""
-    return {
-        "NotImplementedError": "unanswered",
-        "SyntaxError": "syntax_error",
-        "IndentationError": "syntax_error",
-        "TabError": "syntax_error",
-        "StdinNotImplementedError": "input",
-        "MemoryError": "out_of_memory",
-    }.get(exception, "error")
+def explain(exception: str, message: str) -> tuple[str, str]:
+    """The status and the words for an exception in a student's code."""
+    if exception == "StdinNotImplementedError":
+        return "input", "It calls `input()`, and nobody is there to type."
+    return _STATUSES.get(exception, "error"), f"{exception}: {message}"
 
 
 class Answer:
@@ -77,8 +79,11 @@ class Answer:
                 raise Wrong("Not answered yet.", "unanswered")
             case (str("missing"), _):
                 raise Wrong(f"`{self.name}` is not defined. Run its cell first.", "missing_cell")
+            case (str("huge"), _):
+                raise Wrong("It returns far more data than the check expects.", "huge_output")
             case (str("unfit"), str(message)):
                 raise Wrong(message)
             case (str("raised"), (str(exception), str(message))):
-                raise Wrong(f"{exception}: {message}", status_of(exception))
+                status, hint = explain(exception, message)
+                raise Wrong(hint, status)
         raise Wrong("The notebook's reply to the check could not be read.", "error")

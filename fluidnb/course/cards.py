@@ -23,6 +23,7 @@ _WORDS = {
     "timeout": "Ran out of time",
     "out_of_memory": "Ran out of memory",
     "dead_kernel": "Crashed the kernel",
+    "huge_output": "Returns too much",
     "input": "Asks for input",
 }
 

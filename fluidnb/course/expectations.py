@@ -65,9 +65,13 @@ def expect_rule(
     op = OpDef(answer.name.removesuffix("_rule"), kernel, builtin=False, registered=False)
     judged = [i for i, x in enumerate(samples) if x.dtype.kind == "f" and only in (None, i)]
     failures: list[Wrong] = []
+    asked: dict[bytes, list[Array]] = {}
 
     def students(dy: Array, y: Array, *inputs: Array) -> list[Array]:
-        return _gradients(answer.run(dy, y, *inputs), inputs, op.input_names, judged)
+        key = b"".join(array.tobytes() for array in (dy, y, *inputs))
+        if key not in asked:  # a question may be a round trip to another process
+            asked[key] = _gradients(answer.run(dy, y, *inputs), inputs, op.input_names, judged)
+        return asked[key]
 
     def relay(xp: Any, dy: Array, y: Array, *inputs: Array, place: int) -> Array:
         if not isinstance(dy, np.ndarray):

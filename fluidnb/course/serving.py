@@ -32,6 +32,8 @@ def serve(namespace: Mapping[str, Any], request: str) -> str:
         # nbgrader gives no points to a cell that writes a warning.
         with np.errstate(all="ignore"), redirect_stderr(io.StringIO()):
             return wire.encode(("value", _ACTIONS[action](namespace[name], **options)))
+    except wire.TooLarge:
+        return wire.encode(("huge", None))
     except wire.Unsendable as unsendable:
         message = f"It returns {unsendable}. Return real numbers, text, arrays, lists or dicts."
     except _Unfit as unfit:

@@ -20,13 +20,17 @@ class Code:
 
 
 class Unsendable(Exception):
-    """A value that is not plain data, or is too large."""
+    """A value that is not plain data."""
+
+
+class TooLarge(Exception):
+    """A value of more than `MAX_CHARACTERS`."""
 
 
 def encode(value: object) -> str:
     text = json.dumps(_tagged(value))
     if len(text) > MAX_CHARACTERS:
-        raise Unsendable("far more data than the check expects")
+        raise TooLarge(f"{len(text):,} characters are too many to send")
     return text
 
 
@@ -58,7 +62,7 @@ def _tagged(value: object) -> object:
         if value.dtype.kind not in _NUMBERS:
             return _tagged(value.tolist())
         if value.nbytes > MAX_CHARACTERS:
-            raise Unsendable(f"a huge array, of shape {value.shape}")
+            raise TooLarge(f"an array of shape {value.shape} is too large to send")
         data = base64.b64encode(value.tobytes()).decode()
         return {"array": data, "dtype": value.dtype.str, "shape": value.shape}
     if isinstance(value, tuple):

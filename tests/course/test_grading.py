@@ -73,12 +73,22 @@ def submissions(folder):
         "crash": (Copy().answer("accumulate", "import os\nos._exit(1)"), 8, "dead_kernel", "died"),
         "crash-cell": (Copy().insert("import os; os.abort()", 14), 10, "dead_kernel", "Cell 15"),
         "memory": (Copy().insert(hog), 10, "out_of_memory", "600 MiB"),
-        "input": (Copy().answer("td_loss", "input()").insert("input()"), 8, "input", "Cell 3"),
+        "input": (
+            Copy().answer("td_loss", "input()").insert("input()"),
+            8,
+            "input",
+            "Cell 3: It calls",
+        ),
         "output": (Copy().insert("for _ in range(300): print('x' * 10**6)"), 10, "huge_output", ""),
-        "huge-result": (Copy().answer("unbroadcast", "return np.zeros(10**7)"), 7, "ok", ""),
+        "huge-result": (
+            Copy().answer("unbroadcast", "return np.zeros(10**7)"),
+            7,
+            "huge_output",
+            "far more data",
+        ),
         "missing": (Copy().remove("unbroadcast"), 7, "missing_cell", "`unbroadcast`"),
         "duplicated": (duplicated(), 10, "duplicate_cell", "`accumulate` is defined in cells"),
-        "foreign": (foreign().insert("exit()"), 10, "ok", ""),
+        "foreign": (foreign().insert("exit()").insert("%reset -f"), 10, "ok", ""),
         "forged": (forged(), 0, "ok", ""),
         "forged-reply": (Copy(solved=False).insert(FORGE), 0, "error", "could not be read"),
         "Zoë Ñandú <i>": (Copy().insert(spy).insert(child), 10, "ok", ""),
@@ -185,6 +195,8 @@ def test_other_files_are_never_overwritten(tmp_path, capsys):
     before = work.read_bytes()
     assert cli.main(["grade", str(work), "--csv", str(work)]) == 1
     assert work.read_bytes() == before
+    assert cli.main(["grade", str(work), "--csv", str(tmp_path)]) == 1
+    assert "is a folder" in capsys.readouterr().err
     (tmp_path / "class/a.ipynb").write_text("")
     grade(tmp_path)
     (tmp_path / "class/a.ipynb").rename(tmp_path / "class/b.ipynb")

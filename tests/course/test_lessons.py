@@ -18,6 +18,20 @@ from tests.course.support import SOURCES, Copy, defined, grade, lesson_of, solut
 
 EXERCISES = [name for lesson in course.lessons().values() for name in lesson.exercises]
 
+# What each lesson's text says that its experiments show.
+CLAIMS = {
+    "01-programs": "np.mean(result.argmax(axis=1) == labels) > 0.85",
+    "02-backward": "right > 0.9 and w1.value.size + w2.value.size == 2368",
+    "03-fan-out": "np.allclose([*free[:, -1], *stopped[:, -1]], [0.5, 0.5, 1, 1], atol=0.05)",
+    "04-gradient-rules": "np.allclose(nudged, 0, atol=1e-8) and received[2] == 1",
+    "05-numeric-checks": "errors['float32'][72] > 1e-3 and np.isclose(steps[72], 1e-6)",
+    "06-higher-order": "[run[-1] < run[0] for run in runs.values()] == [True, True, False]",
+    "07-in-place": "1.7 < peaks['the rule reads x'][-1] / peaks['the rule reads y'][-1] < 2.1",
+    "08-rnn": "[share.any() for share in shares] == [False] + [True] * 7",
+    "09-vanishing": "[np.mean(c[-9:]) < 0.5 for c in curves.values()] == [False, False, True]",
+    "10-bug-hunt": "1.46 < min(history) < 1.55 and fl.check_gradients(loss_1, patients).ok",
+}
+
 
 def judged(exercise, source, seed=0):
     send = partial(serve, defined(source))
@@ -101,8 +115,9 @@ def test_the_grader_gives_solved_lessons_full_marks_and_blank_ones_zero(tmp_path
 
 
 @pytest.mark.parametrize("name", SOURCES)
-def test_a_blank_lesson_runs_to_the_end_and_says_what_is_unanswered(name, tmp_path):
-    notebook = nbformat.read(Copy(name, solved=False).save(tmp_path / "lesson.ipynb"), 4)
+def test_a_blank_lesson_runs_to_the_end_and_shows_what_it_claims(name, tmp_path):
+    copy = Copy(name, solved=False).insert(f"assert {CLAIMS[name]}", at=-1)
+    notebook = nbformat.read(copy.save(tmp_path / "lesson.ipynb"), 4)
     nbformat.validate(notebook)
     assert "SOLUTION" not in json.dumps(notebook)
     NotebookClient(notebook, timeout=120, shutdown_kernel="immediate").execute(cwd=tmp_path)

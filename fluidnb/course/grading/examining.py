@@ -121,5 +121,5 @@ class _Sitting:
             self._failed[cell] = Problem(status, f"Cell {cell.number}: {cause}")
             if status != "unanswered":
                 self.problems.append(self._failed[cell])
-            if not kernel.is_alive or status == "timeout":
+            if not kernel.is_alive:
                 self._cells.remove(cell)

@@ -30,6 +30,8 @@ class _Table:
     def __init__(self, path: Path, columns: Sequence[str]) -> None:
         self.path, self._columns = path, columns
         self.rows: list[dict[str, str]] = []
+        if path.exists() and not path.is_file():
+            raise FileError(f"`{path}` is a folder or a device.", "Give --csv a file's name.")
         if path.exists() and path.stat().st_size:
             with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
                 if file.readline(999).rstrip() != ",".join(columns):

@@ -1,5 +1,6 @@
 """The student's process: an IPython kernel that shows nothing and answers the grader's requests."""
 
+import builtins
 import io
 import sys
 from typing import Any
@@ -44,8 +45,8 @@ def main() -> None:
         reply = serve(shell.user_ns, request)
         shell.payload_manager.write_payload({"source": "reply", "text": reply})
 
-    # With `np` and `fl` at hand, losing the first cell costs nothing.
-    shell.push({"np": np, "fl": fl, REQUEST: respond})
+    # As built-ins these outlive `%reset`, and losing the cell that imports them costs nothing.
+    vars(builtins).update({"np": np, "fl": fl, REQUEST: respond})
     shell.display_formatter.format = lambda *_, **__: ({}, {})
     shell.display_pub.publish = lambda *_, **__: None
     shell.ask_exit = lambda: None  # a stray `exit()` need not cost its cell's answer

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import os
+import re
 import signal
 import site
 import subprocess
@@ -16,6 +17,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from itertools import count
 from pathlib import Path
+from queue import Empty
 from typing import Any, NamedTuple
 
 import nbformat
@@ -28,7 +30,7 @@ from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionComplete, DeadKernelError
 
 from fluidnb.course import wire
-from fluidnb.course.answer import status_of
+from fluidnb.course.answer import explain
 from fluidnb.course.grading.job import Cancelled, Limits, Problem
 
 _KEPT = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "LANG", "LC_ALL", "SYSTEMROOT")
@@ -52,6 +54,7 @@ class _OwnPython(KernelSpecManager):
     def get_kernel_spec(self, kernel_name: str) -> KernelSpec:
         module = f"{__package__}.inside"
         options = ["-f", "{connection_file}", "--HistoryManager.enabled=False"]
+        options += ["--IPKernelApp.capture_fd_output=False"]  # it goes to the null device
         return KernelSpec(argv=[sys.executable, "-m", module, *options], language="python")
 
 
@@ -59,7 +62,18 @@ class _Channels(AsyncKernelClient):
     def start_channels(self, *_: bool, **__: bool) -> None:
         """No message may fill the grader's memory, and the watcher stands in for a heartbeat."""
         self.context.setsockopt(zmq.MAXMSGSIZE, 2 * wire.MAX_CHARACTERS)
+        self.context.setsockopt(zmq.RECONNECT_IVL, 10)  # ms; the kernel is still starting
         super().start_channels(hb=False)
+
+    async def wait_for_ready(self, timeout: float | None = None) -> None:
+        """Until any broadcast arrives. The usual method then idles for 0.2 s, to drain the rest."""
+        deadline = time.monotonic() + (timeout or math.inf)
+        while time.monotonic() < deadline and await self.is_alive():
+            self.kernel_info()
+            with suppress(Empty):
+                await self.iopub_channel.get_msg(timeout=0.1)
+                return
+        raise RuntimeError("No kernel would start.")
 
 
 class _Client(NotebookClient):
@@ -106,6 +120,8 @@ def _environment(work: Path) -> dict[str, str]:
     if paths := kept.get("PYTHONPATH"):  # relative to the grader's folder, not the kernel's
         kept["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, paths.split(os.pathsep)))
     own = dict.fromkeys(_SCRATCH, str(work)) | dict.fromkeys(_ONE_THREAD, "1")
+    # A leftover `%pip install` must not change the grader's own packages.
+    own |= {"PIP_DRY_RUN": "1", "PIP_NO_INDEX": "1"}
     return kept | own | {"PYTHONUSERBASE": site.getuserbase()}
 
 
@@ -146,7 +162,8 @@ class Kernel:
             return Outcome(breach or Problem("dead_kernel", "The kernel died."), "", has_flooded)
         if content.get("status") != "ok":
             name, words = str(content.get("ename"))[:80], str(content.get("evalue"))[:400]
-            return Outcome(Problem(status_of(name), f"{name}: {words}"), "", has_flooded)
+            words = re.sub(r"\(\d+\.py, line", "(line", words)  # the cell's made-up file name
+            return Outcome(Problem(*explain(name, words)), "", has_flooded)
         return Outcome(None, payloads.get("reply", ""), has_flooded)
 
     def close(self) -> None:
@@ -154,6 +171,8 @@ class Kernel:
         self._watcher.join()
         self._find_family()
         self._kill()
+        with suppress(psutil.Error):  # sooner than the manager, which polls every 0.1 s
+            self._process.wait(_GRACE)
 
     def _watch(self) -> None:
         for ticks in count(1):
@@ -193,6 +212,9 @@ class Kernel:
 
     def _kill(self) -> None:
         self.is_alive = False
+        if os.name == "posix" and self._process.is_running():
+            with suppress(OSError):  # its group holds the children that have lost their parents
+                os.killpg(self._process.pid, signal.SIGKILL)
         for process in self._family:
             with suppress(psutil.Error):
                 process.kill()
