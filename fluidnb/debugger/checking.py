@@ -20,13 +20,15 @@ from fluidnb.debugger.op_findings import (
     checked_inputs,
     ops_to_check,
     prepare,
+    upstream_of,
+    users_rule,
 )
 from fluidnb.debugger.probes import probes_of
 from fluidnb.debugger.progress import with_progress
 from fluidnb.debugger.report import Finding, Report, count, names, show_position
 from fluidnb.debugger.slopes import Verdict
 from fluidnb.debugger.structure import is_elementwise
-from fluidnb.debugger.study import Run, Steps, study_of
+from fluidnb.debugger.study import Run, Steps, Study, study_of
 from fluidnb.debugger.whole_check import Projection, WholeCheck
 from fluidnb.executor.feeding import Feed
 from fluidnb.ops.shapes import require_count
@@ -105,6 +107,8 @@ def check_gradients(
             report = _check(Run(study, feed, training, double=True), bool(every_element))
             if level == 1:
                 first = report
+            elif not report.variables:  # the last gradients were constants
+                break
             else:  # the lower orders have said what there is to say about the forward pass
                 news = [f for f in report.findings if f.severity == "fault" or f.unverified]
                 first.findings[:0] = news
@@ -117,8 +121,7 @@ def check_gradients(
 def _check(run: Run, every_element: bool) -> GradientCheck:
     study = run.study
     targets = study.memo("ops", lambda: ops_to_check(study))
-    read = (v for op in targets for v in (*op.inputs, *op.outputs) if v.kind != "constant")
-    records = run.record(study.memo("read", lambda: [*WholeCheck.needs(study), study.loss, *read]))
+    records = run.record(study.memo("read", lambda: [*_to_record(study, targets)]))
     whole = WholeCheck(run, records)
     checked = [
         check_op_alone(run, records, op, targets[op])
@@ -139,6 +142,13 @@ def _check(run: Run, every_element: bool) -> GradientCheck:
     if whole.held:
         scope += f" Values behind stop_gradient were held fixed: {names(whole.held)}."
     return GradientCheck(findings, scope, run=run, whole=whole, ops=checked, compared=compared)
+
+
+def _to_record(study: Study, targets: dict[Operator, Operator | None]) -> Iterator[Variable]:
+    yield from (*WholeCheck.needs(study), study.loss)
+    for op, grad_op in targets.items():
+        yield from (v for v in (*op.inputs, *op.outputs) if v.kind != "constant")
+        yield from upstream_of(study, op) if users_rule(op, grad_op) else ()
 
 
 def _whole_findings(
@@ -252,9 +262,10 @@ def check_op(op: Callable[..., Any], *samples: Any, order: int = 1, **attrs: Any
 
     Float samples are varied; integers, booleans and keyword arguments are passed as they are.
     """
+    labels = [*getattr(op, "input_names", ()), *(f"x{i}" for i in range(len(samples)))]
     with Program():
         inputs = [
-            parameter(f"x{i}", dtype="float64", value=sample)
+            parameter(labels[i], dtype="float64", value=sample)
             if as_array(sample, f"Sample {i}").dtype.kind == "f"
             else sample
             for i, sample in enumerate(samples)

@@ -4,7 +4,8 @@ from collections import deque
 from collections.abc import Collection, Iterator
 
 from fluidnb.backward.generate import cut_of
-from fluidnb.backward.paths import gradient_sources
+from fluidnb.backward.paths import gradient_sources, value_sources
+from fluidnb.control_flow import Loop, LoopDef
 from fluidnb.debugger.foreign import meaning
 from fluidnb.debugger.report import Finding, names
 from fluidnb.debugger.study import Records, Study
@@ -35,6 +36,39 @@ def _missing_gradients(study: Study) -> Iterator[Finding]:
             yield Finding("unused_parameter", None, headline, variables=variables)
 
 
+def cut_states(study: Study) -> list[Finding]:
+    """Loops whose state is detached at each step, so that no gradient goes back in time."""
+    return list(study.memo("cut states", lambda: list(_cut_states(study))))
+
+
+def _cut_states(study: Study) -> Iterator[Finding]:
+    for op in study.ops:
+        if op.role != "forward" or not isinstance(op.definition, LoopDef):
+            continue
+        loop = Loop(op)
+        # With lengths, padded rows carry the state past the step: look at what the step reads.
+        read = {
+            s: user.outputs[0]
+            for s in loop.states
+            for user in study.users.get(s, ())
+            if user.type == "skip_padding"
+        }
+        for state, final in zip(loop.states, loop.finals, strict=True):
+            state = read.get(state, state)
+            stops = [u for u in study.users.get(state, ()) if meaning(u) == "stop_gradient"]
+            if (
+                stops
+                and state not in study.gradients
+                and not study.path.isdisjoint((final, *loop.stacks))
+            ):
+                headline = (
+                    f"No gradient flows back through time in `{op.type}`: its state is cut at "
+                    "every step."
+                )
+                remedy = "If the cut is not meant, remove it; no step can learn from a later one."
+                yield Finding("cut_gradient", study.users_op(stops[0]), headline, [remedy])
+
+
 def zero_gradients(
     study: Study, records: Records, explained: Collection[Operator]
 ) -> Iterator[Finding]:
@@ -58,7 +92,9 @@ def zero_gradients(
             groups.setdefault(nearest.op if is_flowing(nearest) else None, []).append(variable)
     for op, variables in groups.items():
         originals = [study.original(v) for v in variables]
-        if op is not None and (op.blocks or op.type == "where"):
+        # A choice that the data makes is no cut; one that hangs on the parameters can stay shut.
+        chooses = op is not None and op.type == "where" and not _depends_on(op.inputs[0], variables)
+        if op is not None and (op.blocks or chooses):
             headline = (
                 f"{names(variables)}: no gradient on this feed, as `{op.type}` does not run or "
                 "choose that part."
@@ -69,9 +105,18 @@ def zero_gradients(
             yield _zeroed(study, records, op, originals)
 
 
+def _depends_on(variable: Variable, sources: list[Variable]) -> bool:
+    todo, seen = [variable], {variable}
+    while todo:
+        found = set(value_sources(todo.pop())) - seen
+        seen |= found
+        todo += found
+    return not seen.isdisjoint(sources)
+
+
 def _only_adds(op: Operator, variables: list[Variable]) -> bool:
-    is_bias = meaning(op) == "linear" and all(v.ndim == 1 for v in variables)
-    return is_bias or meaning(op) in ("add", "subtract", "conv2d")
+    biases = all(v.ndim <= 1 for v in variables)
+    return biases and meaning(op) in ("add", "subtract", "conv2d", "linear")
 
 
 def _zeroed(study: Study, records: Records, op: Operator, variables: list[Variable]) -> Finding:
@@ -84,7 +129,7 @@ def _zeroed(study: Study, records: Records, op: Operator, variables: list[Variab
     cause = (
         f"Its input {names(zeros[:1])} is all zeros."
         if zeros
-        else "Its slope is 0 at every element."
+        else "Its slope is 0 at every element, or its gradients cancel."
     )
     headline = f"The gradient of {names(variables)} is all zeros: `{op.type}` passes none back."
     return Finding("cut_gradient", study.users_op(op), headline, [cause], (), variables)

@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from fluidnb.debugger.cuts import missing_gradients, zero_gradients
-from fluidnb.debugger.flow import dead_units, through_depth, through_time
+from fluidnb.debugger.cuts import cut_states, missing_gradients, zero_gradients
+from fluidnb.debugger.flow import through_depth, through_time
 from fluidnb.debugger.non_finite import non_finite_findings
 from fluidnb.debugger.report import Report, count
 from fluidnb.debugger.study import Run, study_of
+from fluidnb.debugger.units import dead_units
 from fluidnb.debugger.wiring import wiring_findings
 from fluidnb.executor.feeding import Feed
 from fluidnb.program import Variable
@@ -27,7 +28,7 @@ def diagnose(loss: Variable, feed: Feed | None = None, *, training: bool = True)
             dead = {op: finding for group, finding in dead_units(study, records) for op in group}
             findings += [*dict.fromkeys(dead.values()), *zero_gradients(study, records, dead)]
             findings += [*through_time(study, records), *through_depth(study, records)]
-    findings += [*missing_gradients(study), *wiring_findings(study)]
+    findings += [*missing_gradients(study), *cut_states(study), *wiring_findings(study)]
     value = float(records[study.loss][()].item())
     scope = f"{count(len(study.ops), 'op')} ran forward and backward; the loss is {value:.6g}."
     return Report(findings, scope, run=run)

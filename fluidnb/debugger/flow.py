@@ -1,9 +1,9 @@
-"""Gradients that vanish or explode through time or depth, and units that pass none."""
+"""Gradients that vanish or explode through time or depth."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -12,18 +12,15 @@ from fluidnb.control_flow import Loop, LoopDef
 from fluidnb.debugger.foreign import meaning
 from fluidnb.debugger.noise import norm
 from fluidnb.debugger.report import Finding, at_step, count, names
-from fluidnb.debugger.study import Records, Study, value_at
-from fluidnb.debugger.unrolled import across_steps, unrolled_steps
-from fluidnb.program import Array, Operator, Variable
+from fluidnb.debugger.study import Records, Steps, Study, value_at
+from fluidnb.debugger.unrolled import unrolled_steps
+from fluidnb.program import Block, Operator, Variable
 
 # A step whose gradient is this much below the peak is lost when float32 adds them up.
-VANISHED_IN_TIME = 1e-7
+VANISHED_IN_TIME = 1e-8
+VANISHED_WITH_GATES = 1e-12  # fresh gates are half shut, and training opens them
 EXPLODED_IN_TIME = 1e3  # times the gradient that enters the loop
 CHANGE_IN_DEPTH = 1e4  # either way, not counting the two largest single drops and rises
-
-_SQUASHING = {"tanh": 1.0, "sigmoid": 0.25, "softsign": 1.0, "erf": 1.13}  # each one's top slope
-_RECTIFYING = ("relu", "relu6", "brelu", "thresholded_relu", "hard_sigmoid")
-_SCORING = ("binary_cross_entropy", "cross_entropy", "log")
 
 
 def through_time(study: Study, records: Records) -> Iterator[Finding]:
@@ -31,9 +28,14 @@ def through_time(study: Study, records: Records) -> Iterator[Finding]:
         if op.role != "forward" or not isinstance(op.definition, LoopDef):
             continue
         loop = Loop(op)
+        gated = sum(meaning(inner) == "sigmoid" for inner in loop.step.ops) > 1
         squares: dict[tuple[int, ...], dict[int, float]] = {}  # by outer steps, last step first
         for state in (s for s in loop.states if s in study.gradients):
             for (*outer, t), gradient in records[study.gradients[state]].items():
+                if loop.is_forward_with_lengths:  # a short row's gradient sets out afresh
+                    gradient = gradient[
+                        value_at(records, loop.sequences[-1], tuple(outer)).sum(0).argmax()
+                    ]
                 sizes = squares.setdefault(tuple(outer), {})
                 sizes[t] = math.hypot(sizes.get(t, 0), norm(gradient))
         for outer_steps, sizes in squares.items():
@@ -43,13 +45,13 @@ def through_time(study: Study, records: Records) -> Iterator[Finding]:
                 if v in study.gradients
             ]
             given = max((norm(g) for g in entering if g is not None), default=0)
-            if finding := _in_loop(study.users_op(op), outer_steps, sizes, given):
+            if finding := _in_loop(study.users_op(op), outer_steps, sizes, given, gated):
                 yield finding
                 break
 
 
 def _in_loop(
-    op: Operator, outer: tuple[int, ...], sizes: dict[int, float], given: float
+    op: Operator, outer: tuple[int, ...], sizes: dict[int, float], given: float, gated: bool
 ) -> Finding | None:
     times, norms = list(sizes), np.array(list(sizes.values()))
     if len(times) < 4 or not np.isfinite(norms).all():
@@ -68,7 +70,8 @@ def _in_loop(
         return Finding("exploding", op, headline, details, (*outer, first))
     # Exact zeros come from padding or a reset, not from decay; a later revival is no vanishing.
     tail = peak + np.flatnonzero(norms[peak:] > 0)
-    if tail.size < 4 or norms[tail[-1]] >= VANISHED_IN_TIME * norms[peak]:
+    floor = (VANISHED_WITH_GATES if gated else VANISHED_IN_TIME) * norms[peak]
+    if tail.size < 4 or norms[tail[-1]] >= floor:
         return None
     lost = tail[np.flatnonzero(norms[tail] >= VANISHED_IN_TIME * norms[peak])[-1] + 1]
     rate = (norms[tail[-1]] / norms[peak]) ** (1 / (tail[-1] - peak))
@@ -79,7 +82,9 @@ def _in_loop(
     details = [
         f"Each step back keeps about {rate:.2g} of it, so step {times[lost]} and those beyond "
         "teach the weights nothing.",
-        "Use a gated cell (LSTM, GRU), orthogonal recurrent weights, or a shorter sequence.",
+        "Start the bias of the gate that keeps the state higher, at 1 to 3."
+        if gated
+        else "Use a gated cell (LSTM, GRU), orthogonal recurrent weights, or a shorter sequence.",
     ]
     return Finding("vanishing", op, headline, details, (*outer, times[lost]))
 
@@ -88,6 +93,7 @@ class _Route(NamedTuple):
     """The gradient's strongest way from the loss to a variable, as changes in log norm."""
 
     size: float
+    start: float
     total: float = 0
     drops: tuple[float, ...] = (0, 0)
     rises: tuple[float, ...] = (0, 0)
@@ -96,7 +102,9 @@ class _Route(NamedTuple):
     def to(self, size: float) -> _Route:
         change = math.log(size / self.size)
         drops, rises = sorted((*self.drops, change))[:2], sorted((*self.rises, change))[1:]
-        return _Route(size, self.total + change, tuple(drops), tuple(rises), self.length + 1)
+        return _Route(
+            size, self.start, self.total + change, tuple(drops), tuple(rises), self.length + 1
+        )
 
     @property
     def gradual(self) -> float:
@@ -105,12 +113,25 @@ class _Route(NamedTuple):
 
 
 def through_depth(study: Study, records: Records) -> Iterator[Finding]:
-    routes: dict[Variable, _Route] = {study.loss: _Route(1.0)}
+    """In the program, and in each step or branch at its last execution."""
+    yield from _in_block(study, records, study.loss.block, {study.loss: _Route(1.0, 1.0)}, ())
+    for block in (b for op in study.ops if op.role == "forward" for b in op.blocks):
+        results = [v for v in block.outputs if v.block is block and v in study.gradients]
+        if results and (ran := records[results[0]]):
+            steps = next(reversed(ran))
+            sizes = {v: norm(records[study.gradients[v]].get(steps, np.zeros(1))) for v in results}
+            starts = {v: _Route(size, size) for v, size in sizes.items() if 0 < size < math.inf}
+            yield from _in_block(study, records, block, starts, steps)
+
+
+def _in_block(
+    study: Study, records: Records, block: Block, routes: dict[Variable, _Route], at: Steps
+) -> Iterator[Finding]:
     strongest: dict[Variable, _Route] = {}
     crossed: dict[bool, Operator] = {}
-    for op in reversed(study.program.blocks[0].ops):
+    for op in reversed(block.ops):
         for v in op.outputs:
-            if v in strongest and 0 < (size := norm(records[study.gradients[v]][()])) < math.inf:
+            if v in strongest and 0 < (size := norm(records[study.gradients[v]][at])) < math.inf:
                 route = routes[v] = strongest[v].to(size)
                 if abs(route.gradual) > math.log(CHANGE_IN_DEPTH):
                     crossed.setdefault(route.gradual > 0, op)
@@ -133,9 +154,8 @@ def through_depth(study: Study, records: Records) -> Iterator[Finding]:
         steps = unrolled_steps(op)
         way = "time" if steps else "depth"
         headline = (
-            f"The gradient {verb} through {way}: over {count(route.length, 'op')} its norm "
-            "goes from 1 "
-            f"to {route.size:.3g}, at `{farthest.name}`."
+            f"The gradient {verb} through {way}: over {count(route.length, 'op')} its norm goes "
+            f"from {route.start:.3g} to {route.size:.3g}, at `{farthest.name}`."
         )
         details = [
             f"By this `{op.type}`{at_step(steps)} it has changed {CHANGE_IN_DEPTH:,.0f}-fold."
@@ -148,64 +168,6 @@ def through_depth(study: Study, records: Records) -> Iterator[Finding]:
             study.users_op(op),
             headline,
             details,
-            (),
+            at,
             variables,
         )
-
-
-def dead_units(study: Study, records: Records) -> Iterator[tuple[list[Operator], Finding]]:
-    """Each finding comes with its op, or with the op's copy in each round of a Python loop."""
-    groups: dict[Hashable, list[Operator]] = {}
-    for op in study.ops:
-        is_flat_somewhere = meaning(op) in _RECTIFYING or meaning(op) in _SQUASHING
-        if is_flat_somewhere and op.inputs[0] in study.path and op.outputs[0] in study.gradients:
-            groups.setdefault(across_steps(op), []).append(op)
-    for group in groups.values():
-        op, found = group[0], None
-        executions = [(each, *run) for each in group for run in records[each.outputs[0]].items()]
-        outputs = [output for _, _, output in executions]
-        if not outputs or not (y := outputs[0] if len(outputs) == 1 else np.array(outputs)).size:
-            continue
-        if meaning(op) in _SQUASHING:
-            found = _saturated(study, op, y)
-        elif 2 * np.count_nonzero(y) <= y.size or meaning(op) != "relu":
-            x = np.array([value_at(records, each.inputs[0], at) for each, at, _ in executions])
-            found = _dead(op, x, y.reshape(x.shape))
-        if found:
-            yield group, Finding("dead_units", study.users_op(op), *found)
-
-
-def _saturated(study: Study, op: Operator, y: Array) -> tuple[str, list[str]] | None:
-    distance = np.abs(2 * y - 1) if meaning(op) == "sigmoid" else np.abs(y)
-    share = np.count_nonzero(distance > 0.995) / y.size
-    # A classifier that is sure of its answers is healthy.
-    scores = any(meaning(user) in _SCORING for user in study.users.get(op.outputs[0], ()))
-    if share < 0.9 or scores or (y.size < 8 and distance.min() < 0.99999):
-        return None
-    headline = (
-        f"`{op.type}` is saturated in {share:.0%} of its elements, where its slope is nearly 0."
-    )
-    return headline, [
-        "Its inputs are too large: normalise the data, or start with smaller weights."
-    ]
-
-
-def _dead(op: Operator, x: Array, y: Array) -> tuple[str, list[str]] | None:
-    """`x` and `y` have a leading axis of executions. Units are channels, or the last axis."""
-    flat = y != x if meaning(op) != "hard_sigmoid" else (y == 0) | (y == 1)
-    flat |= x == 0 if meaning(op) == "relu" else False
-    axis = 2 if x.ndim == 5 else x.ndim - 1
-    others = tuple(i for i in range(x.ndim) if i != axis)
-    dead, samples = flat.all(axis=others), x.size // x.shape[axis]
-    # Any one batch leaves some units off by chance. Far from their threshold, they stay off.
-    far = dead & (np.abs(x - y).min(axis=others) > 3 * x.std(axis=others))
-    if not dead.all() and (samples < 8 or (dead.mean() < 0.9 and far.mean() < 0.5)):
-        return None
-    share = "every unit" if dead.all() else f"{dead.sum()} of its {dead.size} units"
-    headline = f"`{op.type}` is dead in {share}: no input of this feed gets a gradient through."
-    details = [
-        f"Its inputs are from {x.min():.4g} to {x.max():.4g}.",
-        "Lower the learning rate, start the bias higher, or use fl.leaky_relu. An output "
-        "layer needs no relu.",
-    ]
-    return headline, details

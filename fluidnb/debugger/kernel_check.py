@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from fluidnb.debugger.noise import noise
+from fluidnb.debugger.noise import noise, norm
 from fluidnb.debugger.op_check import OpCheck, joined
 from fluidnb.debugger.probes import could_be_elementwise
 from fluidnb.debugger.slopes import EPSILON
@@ -19,6 +19,15 @@ def kernel_repeats(check: OpCheck) -> bool:
 def rule_repeats(check: OpCheck) -> bool:
     again = check.backward(check.upstream)
     return all(np.array_equal(again[i], g, equal_nan=True) for i, g in check.results.items())
+
+
+def rule_is_linear(check: OpCheck, size: float) -> bool:
+    """Whether a rule scales with an upstream gradient of this size, as one that clips does not."""
+    scaled = check.backward(size * check.upstream)
+    return all(
+        not norm(np.nan_to_num(scaled[i] / size - g, posinf=0, neginf=0)) > 1e-5 * norm(g)
+        for i, g in check.results.items()
+    )
 
 
 def kernel_precision(check: OpCheck, index: int) -> DType:

@@ -254,7 +254,7 @@ def _loses_repeats(evidence: Evidence) -> bool:
     check, index = evidence.check, evidence.index
     if evidence.by_output:
         return False
-    x = check.probe.inputs[index]
+    x, indexed = check.probe.inputs[index], any(v.dtype.kind in "iu" for v in check.probe.inputs)
     for place, analytic in [*zip(evidence.places, evidence.analytic, strict=True)]:
         if not evidence.wrong[evidence.places == place][0]:
             continue
@@ -262,7 +262,8 @@ def _loses_repeats(evidence: Evidence) -> bool:
         moved.flat[place] += 1e-5 * (abs(moved.flat[place]) or 1)
         slopes = (check.forward(index, moved) - check.y) / (moved.flat[place] - x.flat[place])
         shares = (slopes * check.upstream)[slopes != 0]
-        if shares.size < 2 or not np.isclose(shares, analytic, 1e-4, 0).any():
+        copies = indexed or np.allclose(slopes[slopes != 0], 1, 1e-4)
+        if shares.size < 2 or not copies or not np.isclose(shares, analytic, 1e-4, 0).any():
             return False
     return True
 

@@ -56,6 +56,17 @@ def checked_inputs(study: Study, op: Operator) -> list[int]:
     return [i for i, v in enumerate(op.inputs) if v in study.path]
 
 
+def users_rule(op: Operator, grad_op: Operator | None) -> Source | None:
+    """Where the rule under test is written, if a user wrote it."""
+    if grad_op is None or grad_op.body is None:
+        return rule_line(rule_in_force(op.definition))
+    return grad_op.body.source or (op.body.source if op.body else None)
+
+
+def upstream_of(study: Study, op: Operator) -> list[Variable]:
+    return [study.gradients[v] for v in op.outputs if v in study.gradients]
+
+
 def prepare(study: Study, probe: Probe) -> tuple[OpCheck, np.dtype]:
     """A check that fits the op's kernel, and the float type that the kernel computes in."""
     op = probe.op
@@ -75,7 +86,7 @@ def check_op_alone(run: Run, records: Records, op: Operator, grad_op: Operator |
     checked = CheckedOp(op, grad_op)
     said: set[tuple[str, str | None]] = set()
     for probe in probes_of(run, records, op, grad_op):
-        for finding in _Describer(run.study, checked, probe).findings():
+        for finding in _Describer(run.study, records, checked, probe).findings():
             if (finding.kind, finding.mistake) not in said:
                 said.add((finding.kind, finding.mistake))
                 checked.findings.append(finding)
@@ -86,8 +97,8 @@ def check_op_alone(run: Run, records: Records, op: Operator, grad_op: Operator |
 
 
 class _Describer:
-    def __init__(self, study: Study, checked: CheckedOp, probe: Probe) -> None:
-        self.study, self.checked, self.op = study, checked, checked.op
+    def __init__(self, study: Study, records: Records, checked: CheckedOp, probe: Probe) -> None:
+        self.study, self.records, self.checked, self.op = study, records, checked, checked.op
         self.check, self.precision = prepare(study, probe)
 
     def findings(self) -> Iterator[Finding]:
@@ -107,18 +118,32 @@ class _Describer:
         if wrong := [i for i, outcome in outcomes.items() if outcome.wrong]:
             yield self._wrong(wrong, outcomes)
             return
+        size = self._real_upstream() if self._rule and narrow is None else 0
+        if size and not kernel_check.rule_is_linear(check, size):
+            yield self._finding(
+                "wrong_gradient",
+                f"The gradient of `{op.type}` is not in proportion to the upstream gradient.",
+                "It is right for a `dy` near 1, but not for the real one, which reaches "
+                f"{size:.3g}.",
+                "A rule must be linear in `dy`: no clipping, and no added constant.",
+                mistake="not_linear",
+            )
+            return
         for index, outcome in sorted(outcomes.items(), key=lambda item: item[1].verified > 0):
             if outcome.unresolved:
                 yield self._unresolved(index, outcome)
             if outcome.kinks.size or outcome.near_kinks.size:
                 yield self._kinked(outcome)
 
+    def _real_upstream(self) -> float:
+        """The largest element of the gradient that really reached the op; 0 if none is usable."""
+        arrays = [a for v in upstream_of(self.study, self.op) for a in self.records[v].values()]
+        size = max((float(np.abs(array).max(initial=0)) for array in arrays), default=0.0)
+        return size if 1e-200 < size < 1e200 else 0.0
+
     @property
     def _rule(self) -> Source | None:
-        grad_op = self.checked.grad_op
-        if grad_op is None or grad_op.body is None:
-            return rule_line(rule_in_force(self.op.definition))
-        return grad_op.body.source or (self.op.body.source if self.op.body else None)
+        return users_rule(self.op, self.checked.grad_op)
 
     def _finding(self, kind: Kind, headline: str, *details: str, **more: Any) -> Finding:
         return Finding(

@@ -145,6 +145,12 @@ class Trace:
 
         self._visit_shares(uses, add)
         zeros = np.zeros_like(self.value(own, (0,) * len(loops_around(own))))
+        # A loop or a condition also passes a gradient to what it takes in, or returns as it is.
+        for use, _ in self.study.backward.contributions.get(own, ()):
+            if use is not None and use.blocks and _passes_through(use, own):
+                whole = np.reshape(self.grad(own), (-1, *zeros.shape)).sum(axis=0)
+                totals[use] = whole - sum(totals.values())
+                break
         return [Share(self.study.users_op(op), zeros + total) for op, total in totals.items()]
 
     def grad_by_step(self, variable: Variable | str, norms: bool = False) -> Array:
@@ -314,23 +320,22 @@ class Trace:
         return table
 
     def _norms(self, held: Variable, like: Variable) -> Array:
+        values, loops = self._held(held), map(Loop, loops_around(like))
+        if held is like and any(loop.is_forward_with_lengths for loop in loops):
+            values = self._values(held)  # a summary counts the padding too
         sizes = {
             steps: value.norm
             if isinstance(value, Summary)
             else norm(self._real(like, steps, value))
-            for steps, value in self._held(held).items()
+            for steps, value in values.items()
             if held is like or steps in self._held(like)
         }
         return self._table(like, sizes, np.float64)
 
     def _uses(self, variable: Variable) -> dict[Variable, Operator]:
-        """Each contribution to a gradient, but not a loop's total of those inside it."""
-        return {
-            gradient: use
-            for use, gradient in self.study.backward.contributions.get(variable, ())
-            if use is not None
-            and not (use.blocks and any(variable in set(b.outer_reads()) for b in use.blocks))
-        }
+        """Each plain op's contribution to a gradient."""
+        contributions = self.study.backward.contributions.get(variable, ())
+        return {share: use for use, share in contributions if use is not None and not use.blocks}
 
     def _visit_shares(self, uses: dict[Variable, Operator], visit: Callable[..., None]) -> None:
         def tap(use: Operator) -> Tap:
@@ -341,7 +346,9 @@ class Trace:
     def __str__(self) -> str:
         study = self.study
         rows = [("variable", "type", "steps", "norm", "gradient norm")]
-        for variable in (v for v in study.variables if v in self._records):
+        listed = [v for v in study.variables if v in self._records and v.origin is None]
+        listed = [v for v in listed if v.kind != "state" or v in study.users]
+        for variable in listed:
             gradient = self.grad_norms(variable)
             steps = str(len(self._records[variable])) if loops_around(variable) else ""
             size = "none" if gradient is None else f"{norm(gradient):.4g}"
@@ -351,7 +358,7 @@ class Trace:
                 break
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        more = sum(v in self._records for v in study.variables) - len(rows) + 1
+        more = len(listed) - len(rows) + 1
         lines += [f"And {count(more, 'more variable')}."] * (more > 0)
         return "\n".join([f"Trace of `{study.loss.name}` = {self.loss:.6g}", *lines])
 
@@ -359,6 +366,11 @@ class Trace:
 
     def _ipython_display_(self) -> None:
         hooks.views().show(self)
+
+
+def _passes_through(op: Operator, variable: Variable) -> bool:
+    taken = op.inputs[: len(op.blocks[-1].inputs)]
+    return variable in {*taken, *(v for block in op.blocks for v in block.outputs)}
 
 
 class _Defaulting(dict[str, int]):

@@ -13,7 +13,7 @@ from fluidnb.program.dims import show_shape
 _REDUCTIONS = ("mean", "reduce_sum", "norm")
 _DIFFERENCES = ("subtract", "squared_error")
 _TAKES_LOGITS = {
-    **dict.fromkeys(("softmax", "log_softmax", "softmax_cross_entropy"), "softmax"),
+    **dict.fromkeys(("softmax", "log_softmax", "logsumexp", "softmax_cross_entropy"), "softmax"),
     "sigmoid_cross_entropy": "sigmoid",
 }
 _KEEPS_VALUES = (
@@ -39,8 +39,8 @@ def wiring_findings(study: Study) -> list[Finding]:
 
 def _at(study: Study, op: Operator) -> Iterator[Finding]:
     if squash := _TAKES_LOGITS.get(meaning(op)):
-        first = _maker(op.inputs[0])
-        if first and meaning(first).removeprefix("masked_") == squash and _same_axis(first, op):
+        firsts = (first for first in _makers(op.inputs[0]) if _squash_of(first) == squash)
+        if (first := next(firsts, None)) and _same_axis(first, op):
             headline = f"`{op.type}` gets the output of `{squash}`, so {squash} is applied twice."
             details = [
                 f"The first is in {first.source}",
@@ -64,16 +64,27 @@ def _at(study: Study, op: Operator) -> Iterator[Finding]:
                 yield Finding("suspicious_broadcast", study.users_op(op), headline, [remedy])
 
 
-def _maker(variable: Variable) -> Operator | None:
-    """The op that computed these values, before they were moved about."""
-    while (op := variable.op) is not None:
-        if op.type == "recurrent" and len(sources := gradient_sources(variable)):
-            variable = sources[-1]
+def _squash_of(op: Operator) -> str:
+    """What an op gives: "softmax" also for exp(log_softmax(x)) and exp(x) / sum(exp(x))."""
+    makers = [meaning(v.op) if v.op else "" for v in op.inputs]
+    spelt_out = {"exp": ["log_softmax"], "divide": ["exp", "reduce_sum"]}
+    return (
+        "softmax" if spelt_out.get(meaning(op)) == makers else meaning(op).removeprefix("masked_")
+    )
+
+
+def _makers(variable: Variable) -> Iterator[Operator]:
+    """The ops that computed these values, before they were moved about."""
+    todo = [variable]
+    while todo:
+        if (op := (variable := todo.pop()).op) is None:
+            continue
+        if op.blocks:  # a loop's step, or either branch
+            todo += [v for v in gradient_sources(variable) if v.block.owner is op]
         elif meaning(op) in _KEEPS_VALUES:
-            variable = op.inputs[op.type == "mask_rows"]
+            todo.append(op.inputs[op.type == "mask_rows"])
         else:
-            break
-    return variable.op
+            yield op
 
 
 def _same_axis(first: Operator, second: Operator) -> bool:
@@ -106,11 +117,16 @@ def _is_only_averaged(study: Study, pairs: Variable) -> bool:
         return True
     tables = [pairs]
     for table in tables:
+        if (owner := table.block.owner) is not None:  # it may be averaged outside its step
+            tables += [
+                y for v, y in zip(table.block.outputs, owner.outputs, strict=False) if v is table
+            ]
         for user in study.users.get(table, ()):
             if meaning(user) in _REDUCTIONS:
                 return True
-            others = [v for v in user.inputs if v.shape == pairs.shape and v is not table]
+            others = [v for v in user.inputs if v.shape == table.shape and v is not table]
             real = [v for v in others if v.op is None or not is_elementwise(v.op)]
-            if not user.blocks and is_elementwise(user) and not real and len(tables) < 64:
+            passes = user.type == "mask_rows" or (not user.blocks and is_elementwise(user))
+            if passes and not real and len(tables) < 64:
                 tables += user.outputs
     return False

@@ -56,7 +56,7 @@ def _spread(key: Key, rank: int) -> list[Any]:
     """A key with its ellipsis, or its end, filled out with whole axes."""
     used = sum(item is not None and item is not ... for item in key)
     if used > rank:
-        raise ShapeError(f"{used} indices are too many for an array with {rank} axes.")
+        raise ShapeError(f"{used} indices are too many for an array of rank {rank}.")
     at = next((i for i, item in enumerate(key) if item is ...), len(key))
     return [*key[:at], *[ALL] * (rank - used), *key[at + 1 :]]
 

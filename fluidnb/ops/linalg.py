@@ -27,7 +27,9 @@ def _product_shape(a: Variable, b: Variable) -> Shape:
         raise ShapeError(
             f"matmul takes (m, k) and (k, n), but k is {a.shape[-1]} in `{left}` and {inner} "
             f"in `{right}`.",
-            f"Give `{right}` {a.shape[-1]} rows, or make `{left}` {inner} wide.",
+            f"Did you mean `{right} @ {left}`?"
+            if a.ndim == b.ndim == 2 and a.shape[0] == b.shape[1] and isinstance(inner, str)
+            else f"Give `{right}` {a.shape[-1]} rows, or make `{left}` {inner} wide.",
         )
     columns = b.shape[-1:] if b.ndim > 1 else ()
     return (*broadcast(a.shape[:-2], b.shape[:-2]), *a.shape[-2:-1], *columns)

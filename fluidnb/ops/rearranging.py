@@ -109,7 +109,8 @@ def triu(xp: Any, x: Any, k: int = 0) -> Any:
 
 
 def _diagonals(x: Variable) -> Variable:
-    return ops.iota(x.shape[-1]) - ops.iota(x.shape[axis_of(-2, x.ndim)])[:, None]
+    offsets: Variable = ops.iota(x.shape[-1]) - ops.iota(x.shape[axis_of(-2, x.ndim)])[:, None]
+    return offsets
 
 
 def _offset(k: Any) -> int:

@@ -85,7 +85,7 @@ def axis_of(axis: object, rank: int) -> int:
         raise ShapeError(f"An axis is a whole number, but got {axis!r}.")
     if not -rank <= int(axis) < rank:
         raise ShapeError(
-            f"Axis {axis} is out of range for an array with {rank} axes.",
+            f"Axis {axis} is out of range for an array of rank {rank}.",
             f"Use an axis from {-rank} to {rank - 1}." if rank else "A scalar has no axes.",
         )
     return int(axis) % rank

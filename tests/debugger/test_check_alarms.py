@@ -149,3 +149,7 @@ def test_book_models_to_second_order(name):
 def test_correct_programs(seed):
     report = trials.correct(seed).report
     assert report.ok, report
+
+
+def test_a_linear_loss_passes_at_second_order():
+    passes(fl.check_gradients(model(lambda w: fl.sum(3 * w), w=normal(3)), order=2))

@@ -253,3 +253,15 @@ def test_every_element_of_a_model_large_enough_to_be_compiled():
 def test_planted_faults(seed):
     trial = next(filter(None, map(trials.faulty, range(seed, 1000, 60))))
     assert trial.blamed, trial.report
+
+
+def test_a_rule_that_is_wrong_only_for_the_real_upstream_gradient():
+    loss = model(lambda w: 1e3 * fl.sum(fl.sin(w)), w=normal(4))
+    with fl.override_gradient("sin", lambda dy, y, x: fl.clip(dy, -2, 2) * fl.cos(x)):
+        finding = only(fl.check_gradients(loss), "wrong_gradient")
+    assert (finding.op.type, finding.mistake) == ("sin", "not_linear")
+
+
+def test_a_missing_term_is_not_taken_for_repeated_indices():
+    with fl.override_gradient("softmax", lambda dy, y, x: dy * y * (1 - y)):
+        assert fl.check_op(fl.softmax, normal(2, 3)).findings[0].mistake == "unknown"

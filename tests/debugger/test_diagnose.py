@@ -221,3 +221,50 @@ def test_book_models_are_healthy_fresh_and_trained(name):
     assert np.mean(losses[-20:]) < 0.6 * losses[0]
     passes(fl.diagnose(book.loss, book.feed))
     passes(fl.check_gradients(book.loss, book.feed))
+
+
+def test_a_hinge_loss_with_most_margins_met_is_healthy():
+    scores = np.repeat([0.5, 9], [1, 31]) * np.ones((16, 1))
+    passes(fl.diagnose(model(lambda w: fl.mean(fl.relu(1 - w * scores)), w=1)))
+
+
+@pytest.mark.parametrize("op", ["elu", "gelu", "softplus", "softmax"])
+def test_other_activations_gone_flat(op):
+    def build(w, v):
+        z = normal(16, 4) @ w
+        return fl.mean((getattr(fl, op)(1e4 * z if op == "softmax" else z - 40) @ v - 1) ** 2)
+
+    report = fl.diagnose(model(build, w=normal(4, 8), v=normal(8, 1)))
+    assert (report.findings[0].kind, report.findings[0].op.type) == ("dead_units", op)
+
+
+@pytest.mark.parametrize("lengths", [None, np.array([5, 2])])
+def test_a_state_detached_at_every_step(lengths):
+    loss, feed = rnn(
+        lambda x, h, w: fl.tanh(x * w + fl.stop_gradient(h)), normal(5, 2, 3), lengths=lengths, w=1
+    )
+    assert only(fl.diagnose(loss, feed), "cut_gradient").op.type == "stop_gradient"
+
+
+def test_a_short_row_does_not_hide_vanishing():
+    loss, feed = rnn(lambda x, h, w: w * h + x, normal(40, 2, 1), lengths=np.array([3, 35]), w=0.3)
+    only(fl.diagnose(loss, feed), "vanishing")
+
+
+def test_mistakes_inside_steps_and_branches():
+    def deep(x, h, w):
+        for _ in range(12):
+            x = fl.sigmoid(w * x)
+        return x + h
+
+    assert only(fl.diagnose(*rnn(deep, normal(3, 2), w=1)), "vanishing").step == 2
+    with fl.Program():
+        w = fl.parameter("w", (3, 1))
+        errors, _ = fl.recurrent(lambda x, h: ((x @ w - x[:, 0]) ** 2, h), normal(2, 4, 3), ())
+        z = fl.cond(w.sum() < 99, lambda: fl.exp(fl.log_softmax(w.T)), lambda: w.T)
+    only(fl.diagnose(fl.mean(errors)), "suspicious_broadcast")
+    only(fl.diagnose(fl.log_softmax(z)[0, 0]), "double_softmax")
+
+
+def test_sizes_that_vary_from_step_to_step():
+    passes(fl.diagnose(*rnn(lambda x, h, w: h + fl.tanh(w * x[x > 0]).sum(), normal(6, 4), w=1)))

@@ -136,3 +136,20 @@ def test_random_programs_agree_with_the_executor(seed):
     assert "Trace of" in str(trace) and not fl.diagnose(case.loss, case.feed).verdict.startswith(
         "FAIL"
     )
+
+
+def test_uses_add_up_for_a_weight_that_is_also_an_initial_state():
+    def build(w):
+        outputs, last = fl.recurrent(lambda x, h: (w, fl.tanh(h * w + x)), normal(3, 2), w)
+        return fl.sum(outputs) + fl.sum(last)
+
+    trace = fl.trace(model(build, w=normal(2)))
+    uses = trace.grad_by_use("w")
+    assert [op.type for op, _ in uses] == ["multiply", "recurrent"]
+    assert_allclose(sum(share for _, share in uses), trace.grad("w"))
+
+
+def test_norms_leave_out_padding_past_the_memory_limit_too():
+    loss, feed = tanh_rnn(normal(5, 2, 9), lengths=np.array([2, 4]))
+    lean, full = (fl.trace(loss, feed, memory_limit=limit) for limit in (0, 2**30))
+    assert_allclose(lean.norms("h"), full.norms("h"))

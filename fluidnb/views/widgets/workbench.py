@@ -42,7 +42,10 @@ class Workbench(Pictured, ipywidgets.VBox):  # type: ignore[misc]
         diagnosed = diagnose(loss, feed, training=training)
         # Both report a NaN or a cut; the diagnosis does so in the program's own dtype.
         known = {(finding.kind, finding.op) for finding in diagnosed.findings}
-        findings = diagnosed.findings + [f for f in checked.findings if (f.kind, f.op) not in known]
+        findings = diagnosed.findings
+        if any(f.kind == "wrong_gradient" for f in checked.findings):  # sizes then mean nothing
+            findings = [f for f in findings if f.kind not in ("vanishing", "exploding")]
+        findings = findings + [f for f in checked.findings if (f.kind, f.op) not in known]
         self.report = Report(findings, checked.scope, run=diagnosed.run)
         self.stepper = Stepper(self.trace, tokens=tokens) if loops_of(self.trace) else None
         self.findings = ReportView(self.report, "findings")
