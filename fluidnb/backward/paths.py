@@ -119,12 +119,14 @@ def find_cut(loss: Variable, target: Variable, flowing: Collection[Variable], st
                 todo.append(source)
     if target not in user_of:
         return Cut(None, f"`{called(loss)}` is not computed from it", connected=False)
-    dry = target
+    dry, blocked = target, None
     # Stop early where floats first become integers: that op is the cause, not the way back.
     while dry.is_float and (user := user_of[dry]) is not None and user not in flowing:
         if user.is_float and user.op and not passes_gradient(user.op):
-            break
+            blocked = dry
         dry = user
+    if not dry.is_float and blocked is not None:  # it was cut while still a float
+        dry = blocked
     if dry.is_float and stops.hold(dry):
         how = "is in no_grad_set" if dry in stops.listed else "has stop_gradient set"
         where = f" ({dry.op.source})" if dry.op else ""

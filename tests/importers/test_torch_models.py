@@ -251,7 +251,7 @@ def test_diagnose_knows_what_torch_calls_mean():
         (lambda h: h.data, "data"),
         (torch.autograd.Variable, "detach"),
         (lambda h: torch.tensor(h.tolist()), "tolist"),
-        (torch.no_grad()(torch.tanh), "no_grad"),
+        (torch.no_grad()(lambda h: first(h[:, :4]).tanh()), "no_grad"),
     ]:
         names, message = found(lambda x, cut=cut: last(cut(first(x))).sum())
         assert names == ["cut_gradient"] and f"`{word}`" in message and "first.weight" in message

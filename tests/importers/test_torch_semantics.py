@@ -99,6 +99,7 @@ CASES = {
     "boolean_index": lambda w, x: (x @ w)[x > 0],
     "tensor_as_bound": lambda w, x: (x @ w)[: (x[0, 0] < 99).long() + 1],
     "weighted_loss": lambda w, x: F.binary_cross_entropy((x @ w).sigmoid(), x.sigmoid(), x.abs()),
+    "ctc": lambda w, x: F.ctc_loss((x @ w).log_softmax(1), torch.tensor([1, 2]), [4], [2]),
     "sparse": lambda w, x: torch.sparse.mm(EDGES, x @ w),
     "linalg": lambda w, x: torch.linalg.solve(w @ w.T + torch.eye(3), x.T),
     "distribution": lambda w, x: torch.distributions.Normal(x @ w, 2.0).log_prob(x),
@@ -156,6 +157,20 @@ def test_a_reentrant_checkpoint_is_opened():
     np.testing.assert_allclose(trace.grad("w"), w.grad, atol=1e-6)
 
 
+def test_filling_an_array_step_by_step_keeps_one_version_of_it():
+    w = nn.Parameter(torch.randn(3, 3))
+
+    def run(xs):
+        out, h = torch.zeros(30, 3), torch.zeros(3)
+        for t in range(30):
+            out[t] = h = torch.tanh(xs[t] + w @ h)
+        return out.sum()
+
+    loss, feed = assert_like_eager(run, torch.randn(30, 3), parameters={"w": w})
+    assert [op.type for op in loss.program.blocks[0].ops].count("setitem") == 1
+    assert fl.check_gradients(loss, feed).ok
+
+
 def test_parameters_keep_names_and_identity():
     model = nn.Sequential(*(nn.Linear(2, 2, bias=False) for _ in range(4)))
     model[1].weight = model[0].weight
@@ -191,16 +206,26 @@ def test_keyword_and_nested_arguments():
     assert other == pytest.approx(expected.item())
 
 
+class Counting(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, module):
+        module.seen.data += 1
+        return x.clone()
+
+
 class Restless(nn.Module):
     def __init__(self):
         super().__init__()
         self.table, self.norm = nn.Embedding(5, 3, max_norm=0.5), nn.BatchNorm1d(3)
         self.linear = nn.utils.parametrizations.spectral_norm(nn.Linear(3, 3))
+        self.register_buffer("seen", torch.zeros(1))
         self.register_buffer("average", torch.zeros(3))
         self.calls, self.history = 0, []
 
     def forward(self, ids, x):
         self.calls += 1
+        self.norm.num_batches_tracked += 1
+        Counting.apply(x, self)
         self.linear.bias.data.clamp_(-0.1, 0.1)
         h = self.norm(self.table(ids) + x.relu_() * random.random() * np.random.rand())
         self.average = 0.9 * self.average + h.detach().mean(0)
@@ -382,6 +407,7 @@ def test_bad_input(tmp_path):
         (lambda x: torch.vmap(model)(x).sum(), "torch.func"),
         (lambda x: lazy(x).sum(), "lazy"),
         (lambda x: traced(x).sum(), "TorchScript"),
+        (lambda x: torch.tensor(1.0), "constant"),
         (3, "a module or a function"),
     ]:
         with pytest.raises(fl.Error, match=words):

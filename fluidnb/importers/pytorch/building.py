@@ -35,6 +35,7 @@ class Builder:
         self._variables: dict[Value, Variable] = {}
         self._unhooked: dict[Value, Variable] = {}
         self._from_data: set[Value] = set()  # a trace gives their gradients, which torch would not
+        self._unseen: dict[Value, Place] = {}  # computed under `no_grad`, from what has a gradient
         self._ops: dict[Hashable, TorchOp] = {}
         self._placed = 0  # how many ops have been given their source lines
         self._guard: Variable | None = None
@@ -84,9 +85,12 @@ class Builder:
                 self._guarded.update(op.outputs)
 
     def _read(self, value: Value) -> Variable:
-        """A value's variable, past the hooks that change its gradient."""
+        """A value's variable, past the end of a `no_grad` and the hooks on its gradient."""
         if value not in self._variables:
             variable = self._unhooked[value]
+            if value in self._unseen:
+                with self._at(self._unseen[value]):
+                    variable = self._passed("no_grad", variable, stops=True)
             for hook, place in reversed(value.hooks):
                 with self._at(place):
                     (variable,) = operators.hook_op(hook, variable.type).append([variable], {})
@@ -129,41 +133,45 @@ class Builder:
             )
 
     def _add_call(self, call: Call, kept: list[int]) -> None:
-        replay, outputs = call.replay, [call.outputs[i] for i in kept]
-        inputs = [self._read(value) for value in call.inputs]
-        tracked: list[int] = []
-        fed: list[int] = []
-        for i, value in enumerate(call.inputs):
-            if call.tracked[i] or value in self._from_data:
-                if call.cut[i]:
-                    inputs[i] = self._passed("no_grad", inputs[i], stops=True)
-                else:
-                    (tracked if call.tracked[i] else fed).append(i)
-        if recurrence.is_recurrent(replay):
-            variables, flows = self._add_loops(call, inputs), tracked + fed
+        outputs = [call.outputs[i] for i in kept]
+        live = [i for i, v in enumerate(call.inputs) if call.tracked[i] or v in self._from_data]
+        if all(call.cut):
+            inputs, wanted = [self._unhooked[value] for value in call.inputs], []
+            if live or not self._unseen.keys().isdisjoint(call.inputs):
+                self._unseen |= {value: call.place for value in outputs if value.spec.is_float}
         else:
-            key = (
-                replay.key,
-                *map(tuple, (kept, tracked, fed)),
-                *(v.requires_grad for v in outputs),
-            )
-            if key not in self._ops:
-                is_flowing = any(value.requires_grad for value in outputs)
-                flows = tracked if is_flowing else []
-                if fed and (is_flowing or not tracked) and _has_gradient(call, tracked + fed):
-                    flows = sorted(tracked + fed)
-                self._ops[key] = operators.op_of(
-                    replay, [v.spec.type for v in outputs], kept, flows
-                )
-            op, flows = self._ops[key], self._ops[key].flows
-            variables = op.append(
-                [*inputs, *self._ordering(inputs)], operators.attributes_of(replay)
-            )
+            inputs, wanted = [*map(self._read, call.inputs)], [i for i in live if not call.cut[i]]
+            for i in set(live) - set(wanted):
+                inputs[i] = self._passed("no_grad", inputs[i], stops=True)
+        if recurrence.is_recurrent(call.replay):
+            variables = self._add_loops(call, inputs)
+        elif wanted and _is_slice(call):
+            # Ours adds each step's `xs[t]` into one gradient, in place of one array for each.
+            variables = [self._behind_guard(inputs[0][call.replay.arguments[0][1]])]
+        else:
+            op = self._op_for(call, kept, wanted)
+            attrs, wanted = operators.attributes_of(call.replay), op.flows
+            variables = op.append([*inputs, *self._ordering(inputs)], attrs)
+            is_tracked = bool(wanted) and any(call.tracked)
             for value, variable in zip(outputs, variables, strict=True):
-                variable.stop_gradient = bool(tracked and flows) and not value.requires_grad
+                variable.stop_gradient = is_tracked and not value.requires_grad
         self._unhooked.update(zip(outputs, variables, strict=True))
-        if flows:
-            self._from_data.update(v for v in outputs if v.spec.is_float and not tracked)
+        if wanted and not any(call.tracked):
+            self._from_data.update(value for value in outputs if value.spec.is_float)
+
+    def _op_for(self, call: Call, kept: list[int], wanted: list[int]) -> TorchOp:
+        """Calls that do the same share one op, so that the debugger plans it once."""
+        outputs = [call.outputs[i] for i in kept]
+        tracked = [i for i in wanted if call.tracked[i]]
+        needs = [value.requires_grad for value in outputs]
+        key = (call.replay.key, *map(tuple, (kept, wanted, tracked, needs)))
+        if key not in self._ops:
+            flows = tracked if any(needs) else []
+            if flows == tracked != wanted and _has_gradient(call, wanted):
+                flows = wanted
+            types = [value.spec.type for value in outputs]
+            self._ops[key] = operators.op_of(call.replay, types, kept, flows)
+        return self._ops[key]
 
     def _add_loops(self, call: Call, inputs: list[Variable]) -> list[Variable]:
         batch_sizes = None
@@ -174,6 +182,11 @@ class Builder:
             self._add_guard(reading, [value], batch_sizes)
         inputs[0] = self._behind_guard(inputs[0])
         return recurrence.build(call.replay, inputs, batch_sizes)
+
+
+def _is_slice(call: Call) -> bool:
+    replay = call.replay
+    return replay.name == "index" and replay.has_basic_key and not replay.specs[0].dtype.is_complex
 
 
 def _has_gradient(call: Call, wanted: list[int]) -> bool:

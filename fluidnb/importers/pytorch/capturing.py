@@ -14,11 +14,12 @@ from torch import Tensor
 from fluidnb.importers.pytorch import naming
 from fluidnb.importers.pytorch.building import Builder
 from fluidnb.importers.pytorch.comparing import Eager, compare
+from fluidnb.importers.pytorch.filling import with_fills_joined
 from fluidnb.importers.pytorch.places import Places
 from fluidnb.importers.pytorch.preserving import Preserver
 from fluidnb.importers.pytorch.recording import Recorder
 from fluidnb.importers.pytorch.tape import Hooks, Leaf, Value
-from fluidnb.importers.pytorch.tensors import to_array
+from fluidnb.importers.pytorch.tensors import is_dense, to_array
 from fluidnb.program import Array, Error, Program, Variable
 from fluidnb.program.variable import Kind
 
@@ -35,7 +36,7 @@ def capture(
         for _, item in around:
             if isinstance(item, torch.nn.Module):
                 preserver.module(item)
-        given = {recorder.value_of(x) for _, x in arguments if _is_dense(x)}
+        given = {recorder.value_of(x) for _, x in arguments if is_dense(x)}
         with _uncompiled(), recorder.active():
             result = fn(*args, **kwargs)
         loss = _as_loss(result)
@@ -64,14 +65,15 @@ def capture(
             held = names.parameters[key][0] if key in names.parameters else names.buffers.get(key)
             name = held or name_of(leaf.tensor) or program.fresh_name(kind)
         variables[leaf] = builder.declare(leaf, name, kind)
-    variable = builder.build(recorder.calls, value, place)
+    variable = builder.build(with_fills_joined(recorder.calls, value), value, place)
+    if variable.kind == "constant":
+        raise Error(
+            "The loss is a constant: no torch call made it from a parameter or an argument.",
+            "Return the tensor that the model computes.",
+        )
     feed = {v.name: leaf.array for leaf, v in variables.items() if v.kind == "data"}
     compare(variable, feed, eager, variables, _precision(recorder))
     return variable, feed
-
-
-def _is_dense(item: object) -> bool:
-    return isinstance(item, Tensor) and item.layout is torch.strided
 
 
 def _uncompiled() -> AbstractContextManager[Any]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import random
 import threading
+import warnings
 from contextlib import ExitStack
 from typing import Any, Self
 
@@ -12,8 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.nn.parameter import is_lazy
 
-from fluidnb.importers.pytorch.tensors import to_array
+from fluidnb.importers.pytorch.tensors import is_dense, to_array
 from fluidnb.program import Array
 
 
@@ -22,17 +24,21 @@ class Preserver(ExitStack):
 
     def __enter__(self) -> Self:
         self.modules: dict[int, torch.nn.Module] = {}
+        self.buffers: set[int] = set()
         self._generators: set[torch.Generator] = set()
         self._thread = threading.current_thread()
         self.callback(random.setstate, random.getstate())
         self.callback(np.random.set_state, np.random.get_state())
         self.generator(torch.default_generator)
+        self.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", "Using `torch.compile.* global hooks")
         self.callback(register_module_forward_pre_hook(self._before_forward).remove)
         return self
 
     def _before_forward(self, module: torch.nn.Module, args: object) -> None:
         if threading.current_thread() is self._thread:
-            self.module(module)
+            with torch._C.DisableTorchFunction():  # this is no part of the model's run
+                self.module(module)
 
     def generator(self, generator: torch.Generator) -> None:
         if generator not in self._generators:
@@ -45,19 +51,21 @@ class Preserver(ExitStack):
             if id(module) not in self.modules:
                 self.modules[id(module)] = module
                 attributes = vars(module)
+                for buffer in module.buffers(recurse=False):  # a custom Function may update it
+                    if is_dense(buffer) and buffer.is_cpu and not is_lazy(buffer):
+                        self.buffers.add(id(buffer))
+                        self.tensor(buffer)
                 for held in (attributes, *attributes.values()):
                     if isinstance(held, dict | list | set):
                         self.callback(_refill, held, copy.copy(held))
 
     def tensor(self, tensor: Tensor) -> Array:
         """Keep a tensor's numbers, flag and gradient, and give a copy of the numbers."""
+        before = to_array(tensor.detach().clone())
+        self.callback(_put_back, tensor, tensor.data, before)
         if tensor.is_leaf:
             self.callback(_put_back_flags, tensor, tensor.requires_grad, tensor.grad)
-        return to_array(tensor.detach().clone())
-
-    def changed(self, tensor: Tensor, original: Tensor, before: Array) -> None:
-        """A tensor was written to, or given other memory. `original` is its first `.data`."""
-        self.callback(_put_back, tensor, original, before)
+        return before
 
 
 def _refill(held: Any, items: Any) -> None:
@@ -73,7 +81,13 @@ def _put_back_flags(tensor: Tensor, requires_grad: bool, grad: Tensor | None) ->
 
 
 def _put_back(tensor: Tensor, original: Tensor, before: Array) -> None:
-    numbers = torch.from_numpy(before)
-    if 0 not in original.stride():  # an expanded view cannot be written to, but its base can
+    """Go by the bits: a write through `.data` or NumPy leaves no other trace."""
+    bits = f"u{before.itemsize}"
+    # An expanded view cannot be written to; a write to its base is undone there.
+    if not np.array_equal(to_array(original).view(bits), before.view(bits)) and all(
+        stride or size == 1 for size, stride in zip(original.shape, original.stride(), strict=True)
+    ):
+        numbers = torch.from_numpy(before)
         original.copy_(torch.view_as_complex(numbers) if original.is_complex() else numbers)
-    tensor.data = original
+    if not tensor.is_set_to(original):
+        tensor.data = original

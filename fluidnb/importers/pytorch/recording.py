@@ -23,7 +23,7 @@ from fluidnb.importers.pytorch.places import Place, Places
 from fluidnb.importers.pytorch.preserving import Preserver
 from fluidnb.importers.pytorch.replaying import Draw, Replay, Slot
 from fluidnb.importers.pytorch.tape import Call, Hooks, Leaf, Value
-from fluidnb.importers.pytorch.tensors import items_in, mapped, tensors_in
+from fluidnb.importers.pytorch.tensors import is_dense, items_in, mapped, tensors_in
 from fluidnb.program import Error
 
 
@@ -103,14 +103,15 @@ class Recorder(TorchFunctionMode):
         try:
             result = self._record(name, function, args, kwargs, custom)
             given = {id(x) for x in tensors_in((args, kwargs, result))}
+            hidden = [x for key, x in touched.items() if custom and key not in given]
+            if self.calls and self.calls[-1].replay.function is function:
+                self.calls[-1].replay.buffers = [
+                    x for x in hidden if id(x) in self._preserver.buffers
+                ]
             # It will read the same tensors again, so they must not come to stand for other values.
-            for hidden in [x for key, x in touched.items() if key in self._bindings]:
-                if (
-                    id(hidden) not in given
-                    and custom
-                    and not isinstance(hidden, torch.nn.Parameter)
-                ):
-                    self._record("numpy", partial(Tensor.numpy, force=True), (hidden,), {})
+            for tensor in hidden:
+                if id(tensor) in self._bindings and not isinstance(tensor, torch.nn.Parameter):
+                    self._record("numpy", partial(Tensor.numpy, force=True), (tensor,), {})
             return result
         finally:
             self._touched = None
@@ -154,6 +155,8 @@ class Recorder(TorchFunctionMode):
                 limits = (args[1], args[0].contiguous(), kwargs["max_norm"], kwargs["norm_type"])
                 self._record("embedding_renorm_", torch.embedding_renorm_, limits, {})
             kwargs = kwargs | {"max_norm": None}
+        if name == "ctc_loss" and args and args[0].logsumexp(-1).abs().max() < 1e-4:
+            func = partial(_after_log_softmax, func)
         result = self._record(name, func, args, kwargs)
         if meanings.may_decide_shape(name, given):  # Python can branch on that without a call
             for tensor in [y for y in tensors_in(result) if all(y is not x for x in given)][:1]:
@@ -163,8 +166,6 @@ class Recorder(TorchFunctionMode):
     def _change(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """A call that changes a tensor, but not the numbers in its memory."""
         tensor, old = args[0], self.value_of(args[0])
-        if name == "data":
-            self._restore_later(tensor)
         result = func(*args, **kwargs)
         if name == "data":
             new = self.value_of(args[1])
@@ -198,9 +199,7 @@ class Recorder(TorchFunctionMode):
 
     def _record(self, name: str, function: Any, args: Any, kwargs: Any, custom: Any = None) -> Any:
         # A sparse tensor from outside, such as a graph's edges, stays among the fixed arguments.
-        given = [
-            x for x in tensors_in((args, kwargs)) if x.layout is torch.strided or x.requires_grad
-        ]
+        given = [x for x in tensors_in((args, kwargs)) if is_dense(x) or x.requires_grad]
         tensors = [*{id(x): x for x in given}.values()]
         inputs = [self.value_of(x) for x in tensors]
         slots = {id(x): Slot(i) for i, x in enumerate(tensors)}
@@ -254,18 +253,12 @@ class Recorder(TorchFunctionMode):
     ) -> None:
         for tensor, value in zip(tensors, values, strict=True):
             memory = memory_of(tensor)
-            for binding in () if self._writes[memory] else self._sharing[memory]:
-                self._restore_later(binding.tensor)
             is_seen = torch.is_grad_enabled() and not (tensor.requires_grad and tensor.is_leaf)
             self._writes[memory].append(Write(value, base_of(tensor) if is_seen else None, place))
             if is_seen:
                 self._bind(tensor, value)
             else:
                 value.requires_grad = False
-
-    def _restore_later(self, tensor: Tensor) -> None:
-        if (leaf := self.leaves.get(id(tensor))) is not None and not leaf.is_fresh:
-            self._preserver.changed(tensor, leaf.value.sample.data, leaf.array)
 
     def value_of(self, tensor: Tensor) -> Value:
         """What a tensor holds now, with every write to its memory so far."""
@@ -371,6 +364,11 @@ class Recorder(TorchFunctionMode):
 
 def _apply_unrecorded(cls: Any, *args: Any, **kwargs: Any) -> Any:
     return super(_SingleLevelFunction, cls).apply(*args, **kwargs)
+
+
+def _after_log_softmax(loss: Any, log_probs: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """The gradient of ctc_loss is right only together with that of the log_softmax before it."""
+    return loss(log_probs.log_softmax(-1), *args, **kwargs)
 
 
 def _version(tensor: Tensor) -> int:

@@ -50,6 +50,7 @@ class Replay:
     specs: list[Spec]
     custom: Any = None  # the user's autograd.Function, or whatever has the `backward` to blame
     autocast: torch.dtype | None = None
+    buffers: list[Tensor] = field(default_factory=list)  # the user's, which it reaches by itself
     draws: list[Draw] = field(default_factory=list)
     returned: list[int] = field(default_factory=list)  # the result's tensors that are new
     written: list[int] = field(default_factory=list)  # the inputs that it changes in place
@@ -69,6 +70,8 @@ class Replay:
             inputs[index] = inputs[index].clone()
         args, kwargs = self.filled(inputs)
         with ExitStack() as stack:
+            for buffer in self.buffers:
+                stack.callback(_write, buffer, _read(buffer))
             if self.draws:
                 stack.enter_context(self.same_draws())
             if self.autocast and not wide:
@@ -98,6 +101,14 @@ class Replay:
         settings = repr((self.arguments, self.returned, self.written, self.autocast))
         return self.custom or self.function, settings, *self.specs
 
+    @property
+    def has_basic_key(self) -> bool:
+        """For indexing: whether the key is of numbers and slices, which mean the same in NumPy."""
+        key = self.arguments[0][1]
+        is_plain = all(type(x) in (int, type(None), type(...)) for x in items_in(key))
+        parts = key if isinstance(key, tuple) else (key,)
+        return is_plain and not any(isinstance(part, list | tuple) for part in parts)
+
     @cached_property
     def named_arguments(self) -> dict[str, Any]:
         """The arguments by the names in the function's signature, or else by their places."""
@@ -112,6 +123,16 @@ class Replay:
             names = names[setup is torch.autograd.Function.setup_context :]  # without `ctx`
         names += [f"arg{i}" if i else "input" for i in range(len(names), len(args))]
         return dict(zip(names, args, strict=False)) | kwargs
+
+
+def _read(buffer: Tensor) -> Tensor:
+    with torch._C.DisableTorchFunction():
+        return buffer.detach().clone()
+
+
+def _write(buffer: Tensor, numbers: Tensor) -> None:
+    with torch._C.DisableTorchFunction():
+        buffer.data.copy_(numbers)
 
 
 def pulled_back(forward: Computation, outputs: int, wanted: Sequence[int]) -> Computation:

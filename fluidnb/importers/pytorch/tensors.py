@@ -51,6 +51,10 @@ def tensors_in(tree: Any) -> list[Tensor]:
     return [item for item in items_in(tree) if isinstance(item, Tensor)]
 
 
+def is_dense(item: object) -> bool:
+    return isinstance(item, Tensor) and item.layout is torch.strided
+
+
 def encode(tensor: Tensor) -> Tensor:
     """In a dtype that a variable can have: bfloat16 as float32, and complex as pairs of floats."""
     if tensor.is_complex():
