@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: lab test lint lint-js peers bench
+.PHONY: lab test lint lint-js peers bench gpu
 
 lab: .venv/.base
 	$(BIN)/fluidnb lab $(ARGS)
@@ -25,6 +25,11 @@ peers: .venv/.peers
 
 bench: .venv/.dev
 	$(BIN)/python -m benchmarks
+
+# On a machine with a GPU, in the current environment: it installs nothing.
+gpu:
+	REQUIRE_GPU=1 $(PYTHON) -m pytest -q -rs -m gpu tests/cuda
+	$(PYTHON) -m benchmarks gpu
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

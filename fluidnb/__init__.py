@@ -8,7 +8,7 @@ from fluidnb import layers, ops, optimizer, registry
 from fluidnb.backward import append_backward, gradients
 from fluidnb.control_flow import cond, recurrent, sequence_mask, while_loop
 from fluidnb.debugger import Finding, Report, Trace, check_gradients, check_op, diagnose, trace
-from fluidnb.executor import Executor
+from fluidnb.executor import Executor, compare_devices
 from fluidnb.importers import from_paddle, from_torch
 from fluidnb.layers import initializers
 from fluidnb.ops import (

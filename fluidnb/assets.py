@@ -1,4 +1,4 @@
-"""Where the files that are not Python lie: `widgets/` and `notebooks/`."""
+"""Where the files that are not Python lie: `kernels/`, `widgets/` and `notebooks/`."""
 
 from pathlib import Path
 

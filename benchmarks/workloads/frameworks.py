@@ -8,7 +8,7 @@ from types import SimpleNamespace
 RATE = 1e-6  # so that no side fits its one batch, which would fill it with slow subnormals
 
 
-def fluidnb(weights, data, loss, train, backend="auto", builtin=False):
+def fluidnb(weights, data, loss, train, backend="auto", builtin=False, device="cpu"):
     import fluidnb as fl
 
     def scan(step, x, states, hidden):
@@ -37,11 +37,11 @@ def fluidnb(weights, data, loss, train, backend="auto", builtin=False):
         fetches = [fl.optimizer.Adam(RATE).minimize(total)]
     else:
         fetches = [total, *(g for _, g in fl.append_backward(total) if g is not None)]
-    executor = fl.Executor(backend=backend)
+    executor = fl.Executor(device, backend, keep_on_device=True)
     return lambda: executor.run(program, data, fetches)[0]
 
 
-def torch(weights, data, loss, train, compiled=False, builtin=False):
+def torch(weights, data, loss, train, compiled=False, builtin=False, graph=False):
     import torch
     from torch.nn import functional
 
@@ -71,7 +71,7 @@ def torch(weights, data, loss, train, compiled=False, builtin=False):
         cross_entropy=functional.cross_entropy,
     )
     forward = torch.compile(loss) if compiled and train else loss
-    optimizer = torch.optim.Adam(parameters, RATE, fused=True) if train else None
+    optimizer = torch.optim.Adam(parameters, RATE, fused=True, capturable=graph) if train else None
 
     def step():
         for parameter in parameters:
@@ -80,9 +80,27 @@ def torch(weights, data, loss, train, compiled=False, builtin=False):
         total.backward()
         if optimizer:
             optimizer.step()
+        return total if graph else total.item()
+
+    return _replayed(torch, step) if graph else step
+
+
+def _replayed(torch, step):
+    """A step as a CUDA graph, after the warm-up on a side stream that capture needs."""
+    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        for _ in range(3):
+            step()
+    torch.cuda.current_stream().wait_stream(side)
+    with torch.cuda.graph(graph):
+        total = step()
+
+    def replay(kept=step):  # the graph does not keep the step's tensors alive
+        graph.replay()
         return total.item()
 
-    return step
+    return replay
 
 
 def jax(weights, data, loss, train):

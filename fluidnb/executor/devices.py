@@ -2,14 +2,16 @@
 
 import importlib
 import re
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fluidnb.program import DeviceError, Variable
-from fluidnb.program.types import to_host
+from fluidnb.executor.feeding import from_dlpack, is_on_gpu
+from fluidnb.program import DeviceError, DType, Error, Variable
+from fluidnb.program.types import convert, to_host
 
 _INSTALL = (
     "Install the CuPy build for your CUDA version, `pip install cupy-cuda12x` or `cupy-cuda13x` "
@@ -22,7 +24,36 @@ class Device(NamedTuple):
     number: int | None = None
 
     def active(self) -> AbstractContextManager[Any]:
-        return nullcontext() if self.number is None else self.xp.cuda.Device(self.number)
+        return nullcontext() if self.number is None else self._selected()
+
+    @contextmanager
+    def _selected(self) -> Iterator[None]:
+        try:
+            with self.xp.cuda.Device(self.number):
+                yield
+        except MemoryError as cause:
+            raise DeviceError(
+                f"cuda:{self.number} is out of memory. {cause}",
+                "Feed a smaller batch or shorter sequences, or free other arrays on the card. "
+                "The parameters are as they were.",
+            ) from cause
+        except RuntimeError as cause:
+            if not type(cause).__module__.startswith("cupy"):
+                raise
+            raise DeviceError(
+                f"cuda:{self.number} failed: {cause}",
+                "See whether `nvidia-smi` shows free memory and a working driver. After an "
+                "illegal access, CUDA needs a new process.",
+            ) from cause
+
+    def take(self, value: Any, dtype: DType, what: str, error: type[Error]) -> Any:
+        """A feed. One that is on this GPU stays there, unless converting it could lose values."""
+        if self.number is None or not is_on_gpu(value):
+            return convert(value, dtype, what, error)
+        array = value if isinstance(value, self.xp.ndarray) else from_dlpack(value, what)
+        if array.device.id == self.number and np.can_cast(array.dtype, dtype):
+            return array.astype(dtype, copy=False)
+        return convert(to_host(array), dtype, what, error)
 
     def resident(self, variable: Variable) -> Any:
         """A parameter's array, which moves here and stays until it is read elsewhere."""
@@ -51,7 +82,7 @@ def find_device(name: object) -> Device:
         ) from cause
     try:
         count = cupy.cuda.runtime.getDeviceCount()
-    except RuntimeError as cause:
+    except (RuntimeError, OSError) as cause:
         raise DeviceError(
             f"CuPy is installed but finds no usable GPU: {cause}",
             "Install an NVIDIA driver that supports this CuPy build (`nvidia-smi` should list "
@@ -59,5 +90,8 @@ def find_device(name: object) -> Device:
         ) from cause
     number = int(match[1] or 0)
     if number >= count:
-        raise DeviceError(f'device="{name}" is not among the {count} GPU(s) here, counted from 0.')
+        raise DeviceError(
+            f'device="{name}" is not among the {count} GPU(s) here, counted from 0.',
+            "Choose one that `nvidia-smi` lists and CUDA_VISIBLE_DEVICES does not hide.",
+        )
     return Device(cupy, number)

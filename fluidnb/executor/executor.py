@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any
 
@@ -14,7 +15,7 @@ from fluidnb.executor.lowering import Options
 from fluidnb.executor.plan import Plan, needed_ops
 from fluidnb.executor.runtime import LeaveToNumpy
 from fluidnb.executor.tiering import can_compile, count_work, has_compiler, is_hot
-from fluidnb.ops.shapes import require_choice
+from fluidnb.ops.shapes import require_choice, require_flag
 from fluidnb.program import Array, DeviceError, FeedError, Program, Variable
 from fluidnb.program.program import require_visible
 from fluidnb.program.types import to_host
@@ -28,16 +29,20 @@ class Executor:
     """Runs programs on the CPU (`device="cpu"`) or through CuPy (`"cuda"`, `"cuda:1"`).
 
     On the CPU, `backend="auto"` starts on NumPy at once and compiles what proves hot. "numpy" is
-    the plain reference path, and "compiled" compiles before the first run.
+    the plain reference path, and "compiled" compiles before the first run. On a GPU, "auto"
+    compiles at once too, and "numpy" makes one CuPy call for each op. With `keep_on_device`,
+    fetches are CuPy arrays, and a run does not wait for them.
     """
 
-    def __init__(self, device: str = "cpu", backend: str = "auto") -> None:
+    def __init__(
+        self, device: str = "cpu", backend: str = "auto", *, keep_on_device: bool = False
+    ) -> None:
         require_choice("backend", backend, "auto", "numpy", "compiled")
         self.device, self.backend = device, backend
         self._device = find_device(device)
-        if self._device.number is not None and backend != "auto":
-            raise DeviceError(f'backend="{backend}" is for the CPU; on "{device}", CuPy runs.')
-        if backend == "compiled" and not has_compiler():
+        self.keep_on_device = require_flag("keep_on_device", keep_on_device)
+        self._downloads = self._device.number is not None and not keep_on_device
+        if backend == "compiled" and self._device.number is None and not has_compiler():
             raise DeviceError('backend="compiled" needs llvmlite.', "Run `pip install llvmlite`.")
 
     def run(
@@ -53,10 +58,9 @@ class Executor:
         By default, dropout and batch norm train exactly when a gradient or an update is fetched.
         """
         plan = self.plan(program, fetch_list, training)
-        fed = read_feed(program, feed)
         if self._device.number is not None:
-            with self._device.active():
-                return self._run(plan, fed, plan.function)
+            return self._run_on_gpu(plan, feed)
+        fed = read_feed(program, feed)
         if self.backend == "compiled" or (self.backend == "auto" and is_hot(plan)):
             try:
                 return self._run(plan, fed, plan.compiled(fed))
@@ -67,6 +71,14 @@ class Executor:
             count_work(plan, fed)
         return results
 
+    def _run_on_gpu(self, plan: Plan, feed: Feed | None) -> list[Array]:
+        with self._device.active():
+            fed = read_feed(plan.program, feed, self._device.take)
+            if self._compiles(plan):
+                with suppress(LeaveToNumpy):
+                    return self._run(plan, fed, plan.compiled(fed))
+            return self._run(plan, fed, plan.function)  # op by op, but still on the device
+
     def _run(self, plan: Plan, fed: Fed, function: Function) -> list[Array]:
         device, lowered = self._device, plan.lowered
         averages: dict[Variable, Any] = {}
@@ -75,7 +87,7 @@ class Executor:
         for place in function.shared:
             values[place] = device.xp.array(values[place])
         count = len(values) - len(lowered.writes)
-        results = values[:count] if device.number is None else [*map(to_host, values[:count])]
+        results = [*map(to_host, values[:count])] if self._downloads else values[:count]
         _store([*zip(lowered.writes, values[count:], strict=True), *averages.items()])
         plan.program.runs += plan.is_random
         return results
@@ -88,8 +100,9 @@ class Executor:
         training: bool | None = None,
     ) -> Profile:
         """Time a warm run, op by op; compiled code does several at once. Nothing is updated."""
-        plan, fed = self.plan(program, fetch_list, training), read_feed(program, feed)
+        plan = self.plan(program, fetch_list, training)
         with self._device.active():
+            fed = read_feed(program, feed, self._device.take)
             try:
                 return profile(plan, fed, self._compiles(plan))
             except LeaveToNumpy:
@@ -103,8 +116,9 @@ class Executor:
         training: bool | None = None,
     ) -> Program:
         """What a warm run executes, as a program to display: fused, hoisted and in place."""
-        plan, fed = self.plan(program, fetch_list, training), read_feed(program, feed)
+        plan = self.plan(program, fetch_list, training)
         with self._device.active():
+            fed = read_feed(program, feed, self._device.take)
             return lowered_program(plan, fed, self._compiles(plan))
 
     def _compiles(self, plan: Plan) -> bool:

@@ -1,14 +1,20 @@
 """Checking a feed against a program's data, and reading the named sizes off it."""
 
-from collections.abc import Mapping
+import importlib
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
-from fluidnb.program import Array, FeedError, Program, Variable
+import numpy as np
+
+from fluidnb.program import Array, DType, Error, FeedError, Program, Variable
 from fluidnb.program.dims import show_shape
 from fluidnb.program.errors import called, suggest
-from fluidnb.program.types import convert
+from fluidnb.program.types import convert, to_host
 
 Feed: TypeAlias = Mapping[Any, Any]
+Converter: TypeAlias = Callable[[Any, DType, str, type[Error]], Any]
+
+_CUDA, _CUDA_MANAGED = 2, 13  # DLPack's device types
 
 
 class Fed(NamedTuple):
@@ -20,7 +26,7 @@ def data_of(program: Program) -> list[Variable]:
     return [v for v in program.variables.values() if v.kind == "data"]
 
 
-def read_feed(program: Program, feed: Feed | None) -> Fed:
+def read_feed(program: Program, feed: Feed | None, take: Converter = convert) -> Fed:
     if feed is not None and not isinstance(feed, Mapping):
         raise FeedError(
             f"A feed maps names to arrays, but got {type(feed).__name__}.",
@@ -31,11 +37,34 @@ def read_feed(program: Program, feed: Feed | None) -> Fed:
         variable = _data(program, key)
         if variable in fed.arrays:
             raise FeedError(f"`{variable.name}` is fed twice, by name and as a variable.")
-        array = convert(value, variable.dtype, f"The feed for `{variable.name}`", FeedError)
+        what = f"The feed for `{variable.name}`"
+        try:
+            array = take(value, variable.dtype, what, FeedError)
+        except FeedError:
+            if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack_device__"):
+                raise
+            array = convert(to_host(from_dlpack(value, what)), variable.dtype, what, FeedError)
         if array.shape != variable.shape:
             _bind_sizes(variable, array.shape, fed)
         fed.arrays[variable] = array
     return fed
+
+
+def is_on_gpu(value: Any) -> bool:
+    return hasattr(value, "__dlpack_device__") and (
+        value.__dlpack_device__()[0] in (_CUDA, _CUDA_MANAGED)
+    )
+
+
+def from_dlpack(value: Any, what: str) -> Any:
+    """Another library's array as NumPy's or CuPy's, in the same memory."""
+    try:
+        return (importlib.import_module("cupy") if is_on_gpu(value) else np).from_dlpack(value)
+    except (BufferError, ImportError, RuntimeError, TypeError, ValueError) as cause:
+        raise FeedError(
+            f"{what} must be an array, but could not be read through DLPack: {cause}",
+            "Pass a NumPy or CuPy array. A PyTorch tensor may need `.detach()`.",
+        ) from cause
 
 
 def _data(program: Program, key: object) -> Variable:

@@ -14,7 +14,16 @@ from fluidnb.executor.devices import CPU, Device
 from fluidnb.executor.feeding import Fed, data_of
 from fluidnb.executor.lowering import Options, Tap, lower
 from fluidnb.executor.runtime import LeaveToNumpy
-from fluidnb.program import Block, Error, FeedError, Operator, Program, RunError, Variable
+from fluidnb.program import (
+    Block,
+    DeviceError,
+    Error,
+    FeedError,
+    Operator,
+    Program,
+    RunError,
+    Variable,
+)
 from fluidnb.program.journal import collector_paused
 from fluidnb.program.liveness import live_ops
 from fluidnb.registry.definition import Epoch
@@ -39,6 +48,7 @@ class Plan:
         self, program: Program, fetches: Sequence[Variable], options: Options, device: Device = CPU
     ) -> None:
         self.program, self.device = program, device
+        self.fetches, self.options = fetches, options
         needed = needed_ops(program, [*fetches, *options.taps])
         inner = [op for outer in needed for block in outer.blocks for op in block.walk()]
         self._passes = {op.backward for op in (*needed, *inner) if op.backward is not None}
@@ -58,6 +68,7 @@ class Plan:
         )
         self.work = 0.0  # that NumPy has done for it, in estimated nanoseconds
         self._compiled: Function | None = None
+        self._for_gpu: dict[tuple[int, ...], Function] = {}
         self._lock = threading.Lock()
         self._cost = lru_cache(64)(lambda *sizes: numpy_cost(block.ops, dict(sizes)))
 
@@ -73,18 +84,36 @@ class Plan:
     def compiled(self, fed: Fed) -> Function:
         """The same computation as native code. It is made once, and serves all sizes."""
         if self._compiled is None:
+            if self.device.number is not None:
+                return self._compiled_for_gpu(fed)
             with self._lock, collector_paused():
                 self._compiled = self._compiled or Function(self.fused(fed), np)
         return self._compiled
 
+    def _compiled_for_gpu(self, fed: Fed) -> Function:
+        """How threads share the work matters more here, so each 16-fold range has its own code."""
+        scale = tuple(fed.sizes[name].bit_length() // 4 for name in sorted(fed.sizes))
+        with self._lock:
+            if scale not in self._for_gpu:
+                with collector_paused():
+                    self._for_gpu[scale] = Function(self.fused(fed), self.device.xp)
+        return self._for_gpu[scale]
+
     def fused(self, fed: Fed) -> Block:
         """The lowered program, with a region op for each compiled part."""
-        from fluidnb.executor.native.compiling import compile_regions  # LLVM loads only now
-
-        self.inputs(fed)  # a missing feed or size is the user's first concern
+        # A missing feed or size is the user's first concern.
+        if any(leaf.stored is None and leaf not in fed.arrays for leaf in self.leaves):
+            raise self._missing_feed(fed)
         self.function.settings_for(fed.sizes, self._missing_size)
         block = self.lower().block
-        compile_regions(block, fed.sizes)
+        if self.device.number is None:
+            from fluidnb.executor.native import compiling as native  # LLVM loads only now
+
+            native.compile_regions(block, fed.sizes)
+        else:
+            from fluidnb.executor.cuda import compiling as cuda
+
+            cuda.compile_regions(block, fed.sizes, self.device.xp)
         return block
 
     def inputs(self, fed: Fed, stored: Mapping[Variable, Any] | None = None) -> list[Any]:
@@ -123,7 +152,7 @@ class Plan:
             raise
         except Exception as cause:
             op, steps = function.locate(cause.__traceback__)
-            if op is None:
+            if op is None or isinstance(cause, DeviceError):
                 raise
             raise _run_error(op, steps, cause) from cause
 

@@ -47,4 +47,7 @@ def refuse_to_go_on(limit: int) -> NoReturn:
 
 
 class LeaveToNumpy(Exception):
-    """Compiled code met an empty array or an index out of range. NumPy runs it, or says why not."""
+    """Compiled code met an empty array or an index out of range.
+
+    The unfused path, on NumPy or CuPy, runs it or says why not.
+    """

@@ -28,7 +28,7 @@ def has_compiler() -> bool:
 
 
 def can_compile(plan: Plan) -> bool:
-    return plan.primitives <= MOST_PRIMITIVES and plan.device.number is None and has_compiler()
+    return plan.primitives <= MOST_PRIMITIVES and (plan.device.number is not None or has_compiler())
 
 
 def is_hot(plan: Plan) -> bool:

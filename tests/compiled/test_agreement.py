@@ -8,15 +8,8 @@ from hypothesis import strategies as st
 import fluidnb as fl
 from benchmarks.book import MODELS
 from fluidnb.executor.runtime import LeaveToNumpy
-from tests.compiled.support import (
-    COMPILED,
-    LESSER,
-    NUMPY,
-    assert_same,
-    native,
-    normal,
-    with_gradients,
-)
+from tests.compiled.support import COMPILED, LESSER, NUMPY, assert_same, native
+from tests.core.agreement import normal, with_gradients
 from tests.core.random_programs import random_program
 from tests.ops.cases import SIZES, Case, draw
 from tests.ops.table import ROWS

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 import fluidnb as fl
-from tests.compiled.support import COMPILED, NUMPY, normal
+from tests.compiled.support import COMPILED, NUMPY
+from tests.core.agreement import normal
 
 
 @pytest.fixture

@@ -6,7 +6,8 @@ import pytest
 import fluidnb as fl
 from fluidnb.executor.runtime import LeaveToNumpy
 from fluidnb.program.dims import evaluate
-from tests.compiled.support import NUMPY, assert_same, normal, with_gradients
+from tests.compiled.support import NUMPY, assert_same
+from tests.core.agreement import normal, with_gradients
 
 
 def _moves(random, x, sizes):

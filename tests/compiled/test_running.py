@@ -16,7 +16,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 import fluidnb as fl
 from fluidnb.executor.feeding import read_feed
 from fluidnb.executor.native import compiling
-from tests.compiled.support import COMPILED, NUMPY, assert_same, normal, with_gradients
+from tests.compiled.support import COMPILED, NUMPY, assert_same
+from tests.core.agreement import normal, with_gradients
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 """A stand-in for CuPy that computes with NumPy but, like CuPy, refuses to mix with its arrays.
 
 It shows that kernels keep to `xp` and that data moves only where it should. It shows nothing
-about a real GPU.
+about a real GPU. tests/cuda/stand_in.py adds raw kernels, streams and graphs to it.
 """
 
 from contextlib import nullcontext
@@ -39,12 +39,37 @@ class _Function:
 class DeviceArray:
     __array_ufunc__ = None
     device = SimpleNamespace(id=0)
+    waits = 0  # how often the host has read device memory, which synchronises
 
     def __init__(self, array):
         self._array = np.asarray(array)
 
     def get(self):
+        DeviceArray.waits += 1
         return self._array.copy()
+
+    def item(self):
+        return self.get().item()
+
+    def set(self, array):
+        assert type(array) is np.ndarray and (array.shape, array.dtype) == (self.shape, self.dtype)
+        self._array[...] = array
+
+    @property
+    def data(self):
+        return SimpleNamespace(ptr=self._array.ctypes.data)
+
+    def __dlpack_device__(self):
+        return 2, self.device.id
+
+    def __format__(self, specification):
+        return format(self.get(), specification)
+
+    def __bool__(self):
+        return bool(self.get())
+
+    def __int__(self):
+        return int(self.get())
 
     def __array__(self, *args, **kwargs):
         raise TypeError("implicit conversion to a NumPy array is not allowed")
@@ -63,7 +88,7 @@ def _operator(name):
 _BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul")
 _BINARY += ("and", "or", "xor", "rshift", "lshift")
 _OTHERS = ("neg", "abs", "invert", "lt", "le", "gt", "ge", "eq", "ne")
-_OTHERS += ("getitem", "setitem", "bool", "int", "float", "len")
+_OTHERS += ("getitem", "setitem", "len")
 for _name in (*_OTHERS, *(side + name for name in _BINARY for side in ("", "r", "i"))):
     setattr(DeviceArray, f"__{_name}__", _operator(f"__{_name}__"))
 
@@ -82,6 +107,9 @@ class FakeCupy(ModuleType):
             self.uploads += 1
             value = DeviceArray(value.copy())
         return _Function(np.asarray)(value, *args, **kwargs)
+
+    def from_dlpack(self, producer):
+        return producer if isinstance(producer, DeviceArray) else producer.__dlpack__()
 
     def array(self, value, *args, **kwargs):
         return _Function(np.array)(self.asarray(value), *args, **kwargs)

@@ -257,7 +257,7 @@ def test_the_stand_in_refuses_to_mix(cupy):
 def test_the_cupy_path_gives_the_same_values(cupy, seed):
     case = random_program(seed, size=8)
     fetches = [case.loss, *(g for _, g in fl.append_backward(case.loss) if g is not None)]
-    found = fl.Executor("cuda").run(case.program, case.feed, fetches)
+    found = fl.Executor("cuda", "numpy").run(case.program, case.feed, fetches)
     for a, b in zip(found, run(fetches, case.feed), strict=True):
         assert type(a) is np.ndarray
         np.testing.assert_allclose(a, b, 1e-10, 1e-12, equal_nan=False)
@@ -269,7 +269,7 @@ def test_training_on_the_cupy_path_keeps_parameters_on_the_device(cupy):
             x, label = fl.data("x", ("batch", 3)), fl.data("label", ("batch",), "int64")
             h = fl.dropout(fl.layers.batch_norm(fl.op(lambda xp, x: xp.cbrt(x))(x)))
             loss = fl.softmax_cross_entropy(h @ fl.parameter("w", (3, 2)), label).mean()
-        update, executor = fl.optimizer.Adam(0.1).minimize(loss), fl.Executor(device)
+        update, executor = fl.optimizer.Adam(0.1).minimize(loss), fl.Executor(device, "numpy")
         feed = {"x": normal(4, 3), "label": [0, 1, 1, 0]}
         found = [executor.run(program, feed, [update])[0]]
         cupy.uploads = 0

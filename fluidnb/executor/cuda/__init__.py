@@ -1,0 +1,1 @@
+"""The CUDA back end: fused kernels as CUDA C, launched through CuPy and replayed as graphs."""

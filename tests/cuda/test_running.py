@@ -1,0 +1,234 @@
+"""Training, feeds, errors and debugging through `Executor("cuda")`."""
+
+import itertools
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import fluidnb as fl
+from benchmarks.book import MODELS
+from fluidnb.executor.cuda import module
+from tests.core.agreement import assert_close, normal, with_gradients
+from tests.core.fake_cupy import DeviceArray
+from tests.cuda.support import NUMPY
+
+
+def classifier():
+    with fl.Program() as program:
+        x, label = fl.data("x", ("batch", 3)), fl.data("label", ("batch",), "int64")
+        h = fl.dropout(fl.layers.batch_norm(x @ fl.parameter("u", (3, 8))))
+        loss = fl.softmax_cross_entropy(h @ fl.parameter("w", (8, 2)), label).mean()
+    feed = {"x": normal(4, 3), "label": np.array([0, 1, 1, 0])}
+    return program, feed, loss, fl.optimizer.Adam(0.1).minimize(loss)
+
+
+def regression():
+    book = MODELS["linear_regression"]("tiny")
+    return book.program, book.feed, fl.optimizer.Adam(0.1).minimize(book.loss)
+
+
+def stored(program):
+    return {
+        v.name: v.stored for v in program.variables.values() if v.kind in ("parameter", "state")
+    }
+
+
+def test_training_follows_the_cpu_and_stays_on_the_device(cupy):
+    def train(executor):
+        program, feed, _, update = classifier()
+        return program, [executor.run(program, feed, [update])[0] for _ in range(5)]
+
+    (on_host, expected), (on_device, found) = train(NUMPY), train(fl.Executor("cuda"))
+    assert {type(value) for value in found} == {np.ndarray}
+    assert_close(found, expected)
+    assert all(isinstance(array, cupy.ndarray) for array in stored(on_device).values())
+    assert_close([a.get() for a in stored(on_device).values()], [*stored(on_host).values()])
+
+
+def test_a_replay_alters_neither_earlier_fetches_nor_earlier_parameters(cupy):
+    program, feed, update = regression()
+    executor, kept = fl.Executor("cuda", keep_on_device=True), []
+    for _ in range(4):
+        arrays = [
+            *executor.run(program, feed, [update, program.parameters[0]]),
+            *stored(program).values(),
+        ]
+        kept += [(array, array.get()) for array in arrays]
+    for array, then in kept:
+        np.testing.assert_array_equal(array.get(), then)
+
+
+@pytest.mark.cuda_source
+@pytest.mark.parametrize("keep_on_device", [False, True])
+def test_a_warm_step_is_one_graph_and_waits_only_for_what_it_returns(stand_in, keep_on_device):
+    program, feed, update = regression()
+    feed = {name: stand_in.asarray(array) for name, array in feed.items()}
+    executor = fl.Executor("cuda", keep_on_device=keep_on_device)
+    for _ in range(2):
+        executor.run(program, feed, [update])
+    stand_in.uploads = stand_in.launches = stand_in.replays = DeviceArray.waits = 0
+    executor.run(program, feed, [update])
+    assert (stand_in.uploads, stand_in.launches, stand_in.replays) == (0, 0, 1)
+    assert DeviceArray.waits == (not keep_on_device)
+
+
+class Producer:
+    """Nothing but the DLPack protocol."""
+
+    def __init__(self, array):
+        self.array = array
+
+    def __dlpack__(self, **options):
+        return (
+            self.array if isinstance(self.array, DeviceArray) else self.array.__dlpack__(**options)
+        )
+
+    def __dlpack_device__(self):
+        return self.array.__dlpack_device__()
+
+
+@pytest.mark.parametrize("device", ["cuda", "cpu"])
+def test_feeds_of_any_kind(cupy, device):
+    with fl.Program() as program:
+        x = fl.data("x", ("n", 3))
+        y = fl.tanh(x) + x[::-1]
+    values = np.arange(12, dtype="float32").reshape(4, 3)
+    on_device, executor = cupy.asarray(values), fl.Executor(device)
+    feeds = [on_device, Producer(on_device), Producer(values), cupy.asarray(values.T.copy()).T]
+    for feed in (*feeds, *map(on_device.astype, ("float64", "int16", "int64"))):
+        assert_close(
+            executor.run(program, {x: feed}, [y, x]), NUMPY.run(program, {x: values}, [y, x])
+        )
+    assert executor.run(program, {x: on_device[:0]}, [y])[0].shape == (0, 3)
+    with pytest.raises(fl.FeedError, match="cannot hold"):
+        executor.run(program, {x: cupy.asarray(np.full((1, 3), 1e300))}, [y])
+    with pytest.raises(fl.FeedError, match="shape"):
+        executor.run(program, {x: on_device.T}, [y])
+    with pytest.raises(fl.FeedError, match="lacks"):
+        executor.run(program, {}, [y])
+
+
+@pytest.mark.parametrize("label", [2, -1, 2**40])
+def test_an_index_out_of_range_is_the_same_error_as_on_the_cpu(cupy, label):
+    program, feed, _, update = classifier()
+    executor, bad = fl.Executor("cuda", keep_on_device=True), feed | {"label": [0, label, 1, 0]}
+    with pytest.raises(fl.RunError) as expected:
+        NUMPY.run(program, bad, [update])
+    for _ in range(3):  # launched, recorded and replayed
+        executor.run(program, feed, [update])
+        before = stored(program)
+        with pytest.raises(fl.RunError) as found:
+            executor.run(program, bad, [update])
+        assert str(found.value) == str(expected.value)
+        assert all(array is before[name] for name, array in stored(program).items())
+
+
+@pytest.mark.cuda_source
+def test_running_out_of_memory_at_any_point_leaves_the_parameters(stand_in):
+    for allowed in itertools.count(0, 3):
+        program, feed, _, update = classifier()
+        before, stand_in.allocations_left = stored(program), allowed
+        try:
+            fl.Executor("cuda").run(program, feed, [update])
+            break
+        except fl.Error as error:
+            assert "out of memory" in str(error) and "smaller batch" in str(error)
+        for name, array in before.items():
+            np.testing.assert_array_equal(program.var(name).value, array)
+    assert allowed > 20
+
+
+@pytest.mark.gpu
+def test_running_out_of_memory_on_the_card(card):
+    with fl.Program() as program:
+        x, w = fl.data("x", ("n",)), fl.parameter("w", value=np.ones(1, "float32"))
+        huge = x[:, None] * x * w
+        update = fl.optimizer.SGD(0.1).minimize(fl.sum(huge))
+    with pytest.raises(fl.Error, match="out of memory"):
+        fl.Executor("cuda").run(program, {x: np.ones(2**20, "float32")}, [update, huge])
+    assert w.value == 1
+
+
+@pytest.mark.cuda_source
+def test_a_compiler_that_fails_is_an_error_and_no_fallback(stand_in, monkeypatch):
+    def no_nvrtc(self, name):
+        raise RuntimeError("CuPy failed to load libnvrtc.so.12")
+
+    monkeypatch.setattr("tests.cuda.stand_in._Module.get_function", no_nvrtc)
+    program, feed, update = regression()
+    with pytest.raises(fl.DeviceError, match=r"libnvrtc(.|\n)*show_config"):
+        fl.Executor("cuda").run(program, feed, [update])
+
+
+def test_threads_and_streams_share_a_program(cupy):
+    with fl.Program() as program:
+        x = fl.data("x", (40, 9))
+        y = fl.softmax(x) - fl.mean(x, 0)
+    executor = fl.Executor("cuda")
+
+    def work(seed):
+        feed = {x: normal(40, 9) * seed}
+        with cupy.cuda.Stream(non_blocking=True):
+            for _ in range(4):
+                assert_close(executor.run(program, feed, [y]), NUMPY.run(program, feed, [y]))
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(work, range(6)))
+
+
+def test_the_debugger_and_save_work_after_training_on_the_device(cupy, tmp_path):
+    program, feed, loss, update = classifier()
+    executor = fl.Executor("cuda")
+    fl.train(update, feed, epochs=3, executor=executor, progress=False)
+    on_device = {name: cupy.asarray(array) for name, array in feed.items()}
+    assert fl.check_gradients(loss, on_device).ok and fl.diagnose(loss, on_device).ok
+    traced = fl.trace(loss, on_device).grad("w")
+    fl.save(program, tmp_path / "model")
+    assert "<svg" in program.to_svg()
+    assert isinstance(program.var("w").stored, cupy.ndarray)  # none of this moved it
+    gradient = dict(fl.append_backward(loss))[program.var("w")]
+    assert_close(executor.run(program, on_device, [gradient]), [traced])
+    assert "matmul" in str(executor.profile(program, on_device, [update]))
+    assert any(op.scope for op in executor.lowered(program, on_device, [update]).blocks[0].ops)
+    np.testing.assert_array_equal(
+        fl.load(tmp_path / "model").var("w").value, program.var("w").value
+    )
+
+
+def looped(activation):
+    with fl.Program() as program:
+        x, u = fl.data("x", ("time", 2, 3)), fl.parameter("u", (3, 3))
+        states, _ = fl.recurrent(lambda x_t, h: (activation(x_t + h @ u),) * 2, x, x[0] * 0)
+        loss = fl.mean(fl.dropout(states) ** 2)
+    feed = {"x": normal(4, 2, 3) / 10}
+    feed["x"][2, 1, 2] = 7
+    return program, feed, loss
+
+
+def test_the_comparison_finds_nothing_in_a_sound_program_and_changes_nothing(cupy):
+    for program, feed, *fetches in (classifier(), looped(fl.tanh)):
+        fetches += with_gradients(fetches[0])
+        before = stored(program)
+        assert fl.compare_devices(program, feed, fetches) is None
+        assert program.runs == 0 and all(a is before[n] for n, a in stored(program).items())
+
+
+def test_the_comparison_names_the_op_the_step_and_the_element(cupy, monkeypatch):
+    headers = module._headers().replace(
+        "FROM_LIBRARY(op_tanh, tanh)",
+        "FUNCTION float op_tanh(float x) { return x > 5 ? 0 : tanhf(x); }",
+    )
+    monkeypatch.setattr(module, "_headers", lambda: headers)
+    found = fl.compare_devices(*looped(fl.tanh))
+    assert (found.op.type, found.steps, found.element, found.alone) == ("tanh", (2,), (1, 2), True)
+    assert "`tanh`" in str(found) and "at step 2" in str(found) and "test_running.py" in str(found)
+
+
+def test_the_comparison_finds_a_fault_that_only_the_whole_loop_has(cupy, monkeypatch):
+    monkeypatch.setattr(
+        "fluidnb.executor.cuda.tasks._Emitter._time",
+        lambda self, loop: "const Index t0 = Index(count0 - 1 - step0);",
+    )
+    found = fl.compare_devices(*looped(fl.tanh))
+    assert (found.op.type, found.alone) == ("recurrent", False)
