@@ -1,12 +1,14 @@
-"""Models from other frameworks, as programs."""
+"""Models from other frameworks, as programs. Each importer loads on first use."""
 
 from __future__ import annotations
 
 import importlib.util
+import os
 from typing import Any
 
-from fluidnb.importers.paddle import from_paddle, open_program
-from fluidnb.program import Array, Error, Variable
+from fluidnb.program import Array, Error, Program, Variable
+from fluidnb.storage import load
+from fluidnb.storage.files import as_path
 
 __all__ = ["from_paddle", "from_torch", "open_program"]
 
@@ -28,3 +30,27 @@ def from_torch(fn: Any, /, *args: Any, **kwargs: Any) -> tuple[Variable, dict[st
     from fluidnb.importers.pytorch.capturing import capture
 
     return capture(fn, args, kwargs)
+
+
+def from_paddle(
+    model_path: str | os.PathLike[str], params_path: str | os.PathLike[str] | None = None
+) -> Program:
+    """Read a `.pdmodel` or `__model__` and its parameters, as our ops under Paddle's names.
+
+    `params_path` is a combined file, or a folder with a file for each variable. By default it is
+    the one beside the model. An op that has no translation still draws, but cannot run.
+    """
+    from fluidnb.importers.paddle import with_weights
+
+    return with_weights(as_path(model_path), None if params_path is None else as_path(params_path))
+
+
+def open_program(path: str | os.PathLike[str]) -> Program:
+    """A saved program, or a Paddle model without its weights, to draw."""
+    path = as_path(path)
+    is_paddles = path.suffix in (".pdmodel", ".json", ".pdiparams") or path.name == "__model__"
+    if not is_paddles and not os.path.isfile(path / "__model__"):
+        return load(path)
+    from fluidnb.importers.paddle import without_weights
+
+    return without_weights(path)

@@ -14,35 +14,22 @@ import numpy as np
 from fluidnb.importers.paddle import reading
 from fluidnb.importers.paddle.translating import translate
 from fluidnb.program import FileError, Program
-from fluidnb.storage import load
-from fluidnb.storage.files import as_path
 
 
-def from_paddle(
-    model_path: str | os.PathLike[str], params_path: str | os.PathLike[str] | None = None
-) -> Program:
-    """Read a `.pdmodel` or `__model__` and its parameters, as our ops under Paddle's names.
-
-    `params_path` is a combined file, or a folder with a file for each variable. By default it is
-    the one beside the model. An op that has no translation still draws, but cannot run.
-    """
-    path = _model_file(as_path(model_path))
-    model = reading.read_model(path)
-    params = _params_beside(path) if params_path is None else as_path(params_path)
+def with_weights(model_path: Path, params_path: Path | None) -> Program:
+    model = reading.read_model(_model_file(model_path))
+    params = params_path or _params_beside(model.path)
     if params is None and model.weights:
         raise FileError(
-            f"{path} has {len(model.weights)} weight(s), but no parameter file lies beside it.",
+            f"{model.path} has {len(model.weights)} weight(s), but no parameter file beside it.",
             "Pass its .pdiparams file as the second argument.",
         )
     return translate(model, reading.read_weights(model, params) if params else {})
 
 
-def open_program(path: str | os.PathLike[str]) -> Program:
-    """A saved program or a Paddle model, to draw. A Paddle model's weights are NaN."""
-    path = _model_file(as_path(path))
-    if path.suffix not in (".pdmodel", ".json") and path.name != "__model__":
-        return load(path)
-    model = reading.read_model(path)
+def without_weights(model_path: Path) -> Program:
+    """For drawing. The weights are NaN, and take no memory."""
+    model = reading.read_model(_model_file(model_path))
     blanks = {
         weight.name: np.broadcast_to(
             np.array(np.nan if dtype.kind == "f" else 0, dtype), weight.dims

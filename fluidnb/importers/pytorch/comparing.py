@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -90,32 +91,61 @@ def _differences(
 ) -> Iterator[_Difference]:
     """Where the loss or a gradient differs by more than a few roundings."""
     copy = copy_program(loss.program)  # the user's program gets no backward pass
-    wanted = {variables[leaf]: gradient for leaf, gradient in eager.gradients.items()}
-    found = generate(copy[loss], [copy[v] for v in wanted], Stops()).gradients
-    fetches = {loss: copy[loss]} | {v: found[copy[v]] for v in wanted if copy[v] in found}
+    expected = {variables[leaf]: gradient for leaf, gradient in eager.gradients.items()}
+    eager.gradients.clear()
+    found = generate(copy[loss], [copy[v] for v in expected], Stops()).gradients
+    results = {loss: copy[loss]} | {v: found[copy[v]] for v in expected if copy[v] in found}
+    tolerance = min(_ROUNDINGS * precision, 0.05)
+    measured: dict[Variable, tuple[float, float]] = {}
+    doubtful: dict[Variable, Array] = {}
 
-    def run(double: bool) -> dict[Variable, Array]:
-        plan = Plan(copy.program, [*fetches.values()], Options(True, double))
-        return dict(
-            zip(fetches, map(np.asarray, plan.run(read_feed(copy.program, feed))), strict=True)
-        )
+    def measure(variable: Variable, ours: Array) -> None:
+        """Both gradients are let go at once, so that a large model's are never held twice."""
+        if variable is loss:
+            theirs = eager.loss
+        else:
+            theirs = np.zeros(()) if (g := expected.pop(variable)) is None else to_array(g)
+        size, gap = measured[variable] = _size_and_gap(ours, theirs)
+        if gap > tolerance * size and (variable is loss or eager.failure is None):
+            doubtful[variable] = np.array(ours)
 
-    ours, exact = run(double=False), None
-    expected = {loss: eager.loss}
-    for variable, gradient in () if eager.failure else wanted.items():
-        if gradient is not None or variable in ours:
-            expected[variable] = np.zeros(()) if gradient is None else to_array(gradient)
-    measured = {v: _size_and_gap(ours.get(v, np.zeros(())), a) for v, a in expected.items()}
+    _visit(results, feed, measure, double=False)
+    for variable in [*expected]:
+        measure(variable, np.zeros(()))
     # Terms that cancel, as in a bias before a normalisation, leave the rounding of larger ones.
     floor = 1e-2 * max((size for v, (size, _) in measured.items() if v is not loss), default=0)
-    for variable, (size, gap) in measured.items():
-        size = max(size, floor * (variable is not loss))
-        if gap > min(_ROUNDINGS * precision, 0.05) * size:
-            exact = exact or run(double=True)  # how far does this model magnify rounding?
-            own = ours.get(variable, np.zeros(()))
-            is_rounding = gap < 30 * _size_and_gap(exact.get(variable, own), own)[1] < np.inf
-            if not is_rounding or gap > 1e-2 * size:
-                yield _Difference(variable, gap / (size or 1), is_rounding)
+    sizes = {v: max(measured[v][0], floor * (v is not loss)) for v in doubtful}
+    beyond = [v for v in (loss, *variables.values()) if v in sizes]
+    beyond = [v for v in dict.fromkeys(beyond) if measured[v][1] > tolerance * sizes[v]]
+    exact: dict[Variable, Array] = {}  # how far does this model magnify rounding?
+    _visit({v: results[v] for v in beyond if v in results}, feed, exact.__setitem__, double=True)
+    for variable in beyond:
+        ours, gap = doubtful[variable], measured[variable][1]
+        is_rounding = gap < 30 * _size_and_gap(exact.get(variable, ours), ours)[1] < np.inf
+        if not is_rounding or gap > 1e-2 * sizes[variable]:
+            yield _Difference(variable, gap / (sizes[variable] or 1), is_rounding)
+
+
+def _visit(
+    results: Mapping[Variable, Variable],
+    feed: Mapping[str, Array],
+    visit: Callable[[Variable, Array], None],
+    double: bool,
+) -> None:
+    """Compute each result, and hand it over with its key as soon as it exists."""
+    owners: dict[Variable, list[Variable]] = {}
+    for key, result in results.items():
+        owners.setdefault(result, []).append(key)
+
+    def tap(keys: list[Variable], steps: object, value: Array) -> Array:
+        for key in keys:
+            visit(key, np.asarray(value))
+        return value
+
+    if owners:
+        program = next(iter(owners)).program
+        plan = Plan(program, [], Options(True, double, tuple(owners)))
+        plan.run(read_feed(program, feed), [partial(tap, keys) for keys in owners.values()])
 
 
 def _size_and_gap(ours: Array, theirs: Array) -> tuple[float, float]:

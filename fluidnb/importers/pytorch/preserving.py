@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parameter import is_lazy
 
-from fluidnb.importers.pytorch.tensors import is_dense, to_array
+from fluidnb.importers.pytorch.tensors import is_dense, to_array, to_tensor
 from fluidnb.program import Array
 
 
@@ -82,9 +82,9 @@ def _put_back_flags(tensor: Tensor, requires_grad: bool, grad: Tensor | None) ->
 
 def _put_back(tensor: Tensor, original: Tensor, before: Array) -> None:
     """Go by the bits: a write through `.data` or NumPy leaves no other trace."""
-    bits = f"u{before.itemsize}"
+    now, then = (to_tensor(a.view(f"i{a.itemsize}")) for a in (to_array(original), before))
     # An expanded view cannot be written to; a write to its base is undone there.
-    if not np.array_equal(to_array(original).view(bits), before.view(bits)) and all(
+    if not torch.equal(now, then) and all(
         stride or size == 1 for size, stride in zip(original.shape, original.stride(), strict=True)
     ):
         numbers = torch.from_numpy(before)
