@@ -8,6 +8,7 @@ import shlex
 import signal
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -75,7 +76,8 @@ def grade(arguments: argparse.Namespace) -> None:
         _say(f"Interrupted. Finished rows are in {arguments.csv}; add --resume to go on.")
         raise SystemExit(130) from None
     except OSError as cause:
-        raise FileError(f"Cannot use `{cause.filename}`: {cause.strerror}.") from cause
+        file = cause.filename or arguments.csv
+        raise FileError(f"Cannot use `{file}`: {cause.strerror or cause}.") from cause
     finally:
         signal.signal(signal.SIGTERM, before)
 
@@ -132,4 +134,5 @@ def _say(line: str) -> None:
     """A file's name may hold anything, and must neither steer the terminal nor fail to print."""
     line = "".join(c if c.isprintable() else "?" for c in line)
     encoding = sys.stdout.encoding or "utf-8"
-    print(line.encode(encoding, "replace").decode(encoding), flush=True)
+    with suppress(BrokenPipeError):  # a batch goes on when nobody is reading
+        print(line.encode(encoding, "replace").decode(encoding), flush=True)

@@ -143,6 +143,7 @@ def test_a_kernel_gets_no_secrets_and_leaves_nothing_behind(graded):
     folder, _ = graded
     environment, scratch = json.loads((folder / "seen.json").read_text())
     assert "hunter2" not in str(environment) and environment["HOME"] != os.environ.get("HOME")
+    assert environment["PIP_DRY_RUN"] == "1"
     assert not os.path.exists(scratch) and not list(folder.rglob("litter"))
     assert not is_running(int((folder / "child").read_text()))
 

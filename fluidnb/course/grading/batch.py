@@ -4,7 +4,7 @@ import hashlib
 import os
 import threading
 from collections.abc import Callable, Generator, Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import TypeAlias
@@ -140,6 +140,8 @@ def grade_all(
 def _result(future: Future[Grade]) -> Grade:
     try:
         return future.result()
+    except CancelledError:
+        return Grade([Problem("grader_error", "The grader lost its Dask scheduler.")])
     except Exception as error:
         cause = error.problem if isinstance(error, Error) else f"{type(error).__name__}: {error}"
         return Grade([Problem("grader_error", f"The grader failed: {cause}"[:600])])
