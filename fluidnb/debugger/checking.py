@@ -17,13 +17,12 @@ from fluidnb.debugger.non_finite import non_finite_findings
 from fluidnb.debugger.op_findings import (
     CheckedOp,
     check_op_alone,
-    checked_inputs,
-    ops_to_check,
     prepare,
+    subjects_of,
     upstream_of,
     users_rule,
 )
-from fluidnb.debugger.probes import probes_of
+from fluidnb.debugger.probes import Subject, probes_of
 from fluidnb.debugger.progress import with_progress
 from fluidnb.debugger.report import Finding, Report, count, names, show_position
 from fluidnb.debugger.slopes import Verdict
@@ -76,10 +75,9 @@ class GradientCheck(Report):
         if checked is None:
             raise Error("That op is not between the checked variables and the loss.")
         with np.errstate(all="ignore"):
-            for probe in probes_of(self.run, self.whole.records, checked.op, checked.grad_op):
+            for probe in probes_of(self.run, self.whole.records, checked.subject):
                 check, _ = prepare(study, probe)
-                indices = checked_inputs(study, checked.op)
-                return [compare_input(check, i, check.outcome(i)) for i in indices]
+                return [compare_input(check, i, check.outcome(i)) for i in probe.varied]
         return []
 
 
@@ -120,14 +118,12 @@ def check_gradients(
 
 def _check(run: Run, every_element: bool) -> GradientCheck:
     study = run.study
-    targets = study.memo("ops", lambda: ops_to_check(study))
-    records = run.record(study.memo("read", lambda: [*_to_record(study, targets)]))
+    subjects = study.memo("subjects", lambda: subjects_of(study))
+    records = run.record(study.memo("read", lambda: [*_to_record(study, subjects)]))
     whole = WholeCheck(run, records)
-    checked = [
-        check_op_alone(run, records, op, targets[op])
-        for op in with_progress(targets, "Checking ops")
-    ]
-    findings = [finding for one in checked for finding in one.findings]
+    checked = [check_op_alone(run, records, one) for one in with_progress(subjects, "Checking ops")]
+    said = {(f.op, f.headline): f for one in checked for f in one.findings}
+    findings = list(said.values())
     findings += [*non_finite_findings(run, records), *missing_gradients(study)]
     compared = {v: compare_variable(whole, v, True) for v in whole.variables if every_element}
     if not whole.variables:
@@ -144,9 +140,9 @@ def _check(run: Run, every_element: bool) -> GradientCheck:
     return GradientCheck(findings, scope, run=run, whole=whole, ops=checked, compared=compared)
 
 
-def _to_record(study: Study, targets: dict[Operator, Operator | None]) -> Iterator[Variable]:
+def _to_record(study: Study, subjects: list[Subject]) -> Iterator[Variable]:
     yield from (*WholeCheck.needs(study), study.loss)
-    for op, grad_op in targets.items():
+    for op, grad_op, *_ in subjects:
         yield from (v for v in (*op.inputs, *op.outputs) if v.kind != "constant")
         yield from upstream_of(study, op) if users_rule(op, grad_op) else ()
 
@@ -262,6 +258,11 @@ def check_op(op: Callable[..., Any], *samples: Any, order: int = 1, **attrs: Any
 
     Float samples are varied; integers, booleans and keyword arguments are passed as they are.
     """
+    if not callable(op) or not any(as_array(x, "A sample").dtype.kind == "f" for x in samples):
+        raise Error(
+            "check_op takes an op, and then samples of which at least one holds floats.",
+            "Write `fl.check_op(fl.tanh, [1.0, 2.0])`.",
+        )
     labels = [*getattr(op, "input_names", ()), *(f"x{i}" for i in range(len(samples)))]
     with Program():
         inputs = [

@@ -11,6 +11,14 @@ from fluidnb.debugger.report import Finding, names
 from fluidnb.debugger.study import Records, Study
 from fluidnb.program import Operator, Variable
 
+_LOSSES = (
+    "softmax_cross_entropy",
+    "sigmoid_cross_entropy",
+    "squared_error",
+    "huber_loss",
+    "hinge_loss",
+)
+
 
 def missing_gradients(study: Study) -> list[Finding]:
     return list(study.memo("missing", lambda: list(_missing_gradients(study))))
@@ -102,7 +110,10 @@ def zero_gradients(
             yield Finding("unused_parameter", study.users_op(op), headline, variables=originals)
         # A sum only lets gradients cancel, as they must for a bias before a normalisation.
         elif op is not None and op not in explained and not _only_adds(op, variables):
-            yield _zeroed(study, records, op, originals)
+            # A loss of exactly 0 has nothing left to teach.
+            is_loss, values = meaning(op) in _LOSSES, records[op.outputs[0]].values()
+            if not is_loss or any(y.any() for y in values):
+                yield _zeroed(study, records, op, originals)
 
 
 def _depends_on(variable: Variable, sources: list[Variable]) -> bool:

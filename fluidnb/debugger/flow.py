@@ -57,14 +57,15 @@ def _in_loop(
     if len(times) < 4 or not np.isfinite(norms).all():
         return None
     peak = int(norms.argmax())
-    if given and norms[peak] > EXPLODED_IN_TIME * given and peak >= 3:
-        first = times[int((norms > EXPLODED_IN_TIME * given).argmax())]
+    growth = max(EXPLODED_IN_TIME, 10 * len(times))  # a running sum's grows with its length
+    if given and norms[peak] > growth * given and peak >= 3:
+        first = times[int((norms > growth * given).argmax())]
         headline = (
             f"The gradient explodes through time in `{op.type}`: it enters with norm {given:.3g} "
             f"and reaches {norms[peak]:.3g} at step {times[peak]}."
         )
         details = [
-            f"It has grown {EXPLODED_IN_TIME:,.0f}-fold by step {first}.",
+            f"It has grown {growth:,.0f}-fold by step {first}.",
             "Scale the recurrent weights down, or clip with the optimizer's `clip_norm`.",
         ]
         return Finding("exploding", op, headline, details, (*outer, first))

@@ -7,7 +7,7 @@ import numpy as np
 from fluidnb.debugger.noise import noise, norm
 from fluidnb.debugger.op_check import OpCheck, joined
 from fluidnb.debugger.probes import could_be_elementwise
-from fluidnb.debugger.slopes import EPSILON
+from fluidnb.debugger.slopes import EPSILON, ROUNDINGS
 from fluidnb.debugger.structure import leaves_of
 from fluidnb.program import DType, Operator
 
@@ -47,11 +47,21 @@ def kernel_precision(check: OpCheck, index: int) -> DType:
         agrees = np.abs(slopes(step) - coarse) < by * np.abs(coarse)
         return bool(2 * np.count_nonzero(agrees & telling) < np.count_nonzero(telling))
 
-    if not blurred(1e5 * EPSILON, 0.5):
-        return np.dtype("float64")
-    if not blurred(1e-3, 0.1) and not blurred(1e-4, 0.5):
+    # Where the op is smooth, a tiny step must agree with a middling one better than a coarse does.
+    middling, fine = slopes(1e-3), slopes(1e-9)
+    drift = np.abs(coarse - middling)
+    smooth = telling & (drift < 1e-2 * np.abs(middling))
+    off = np.abs(fine - middling) > 0.1 * drift + 1e-4 * np.abs(
+        middling
+    ) + 1e10 * ROUNDINGS * EPSILON * np.abs(check.y)
+    if (
+        4 * np.count_nonzero(smooth & off)
+        > np.count_nonzero(smooth)
+        >= np.count_nonzero(telling) / 2
+    ):
         return np.dtype("float32")
-    return np.dtype("float64" if blurred(2e-2, 0.2) else "float16")
+    is_half = blurred(1e-9, 0.5) and blurred(1e-4, 0.5) and not blurred(2e-2, 0.2)
+    return np.dtype("float16" if is_half else "float64")
 
 
 def rule_precision(grad_op: Operator | None) -> DType | None:

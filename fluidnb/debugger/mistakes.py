@@ -13,7 +13,7 @@ import numpy as np
 from fluidnb.debugger.noise import noise, norm
 from fluidnb.debugger.op_check import OpCheck, Outcome
 from fluidnb.debugger.report import Element, show_position
-from fluidnb.debugger.slopes import Judge, Verdict, judge_one_by_one
+from fluidnb.debugger.slopes import Judge, Verdict
 from fluidnb.debugger.study import Steps
 from fluidnb.program import Array, RunError
 
@@ -96,20 +96,14 @@ def gather_evidence(
             check, index, check.shapes[0], np.arange(check.y.size), *pair, judge.verdicts, True
         )
     x, analytic = check.probe.inputs[index], check.probe.gradient(index, check.results).ravel()
-    upstream, y = np.where(np.isfinite(check.y), check.upstream, 0), check.y
-
-    def change(moved: Array) -> tuple[float, float]:
-        delta = np.where(upstream == 0, 0, check.forward(index, moved) - y)
-        return float(delta @ upstream), norm(y[delta != 0]) if delta.any() else check.y_size
 
     def at(places: Array) -> Evidence:
-        own = np.array(x, order="C")
-        one = judge_one_by_one(change, own, places, analytic[places], check.y_size, check.epsilon)
+        one = check.judge_elements(index, places)
         return Evidence(
             check, index, x.shape, places, analytic[places], one.numeric, one.verdicts, False
         )
 
-    most = 256 if whole else 24 if x.size + y.size < 20_000 else 6
+    most = 256 if whole else 24 if x.size + check.y.size < 20_000 else 6
     if x.size <= max(most, 64):
         return at(np.arange(x.size))
     # Half from where the rule gives something, since a gather's gradient is mostly zeros.
@@ -125,7 +119,8 @@ def gather_evidence(
         part = np.zeros(x.size)
         part[start:stop] = step[start:stop]
         claimed = float(analytic[start:stop] @ step[start:stop])
-        return abs(change(x + part.reshape(x.shape))[0] - claimed)
+        change = np.nan_to_num(check.forward(index, x + part.reshape(x.shape)) - check.y)
+        return abs(float(change @ check.upstream) - claimed)
 
     start, stop = 0, x.size
     while stop - start > 1:  # few elements are wrong: halve towards the largest gap

@@ -24,6 +24,7 @@ from fluidnb.debugger.slopes import (
     Differences,
     Judge,
     Verdict,
+    judge_one_by_one,
     step_sizes,
 )
 from fluidnb.program import Array, RunError
@@ -101,23 +102,48 @@ class OpCheck:
         shape = self.shapes[0]
         return np.broadcast_to(self.probe.aligned(index, array, len(shape)), shape).ravel()
 
-    def outcome(self, index: int) -> Outcome:
+    def outcome(self, index: int, wary: bool = False) -> Outcome:
+        """`wary` is for a user's rule: it also looks where these inputs could hide a mistake."""
         outcome = self._outcome(index)
-        if not outcome.wrong and (outcome.faint or (outcome.unresolved and not outcome.verified)):
-            # Rounding may explain a tiny gap here, or hide a real one. A rule that is also wrong
-            # on ordinary values of the same signs is simply wrong.
+        if wary and not outcome.wrong and not outcome.kinks.size and outcome.judge is None:
+            outcome.wrong = self._is_wrong_where_small(index)
+        # Rounding may explain a tiny gap here, or hide a real one, and so may a factor that is
+        # still all zeros. A rule that is wrong on ordinary values of the same signs is wrong.
+        doubtful = outcome.faint or (outcome.unresolved and not outcome.verified)
+        idle = wary and any(not self.probe.inputs[i].any() for i in self.probe.varied)
+        if not outcome.wrong and (doubtful or idle):
             with suppress(RunError):
                 outcome.wrong = self.on(self.moderated())._outcome(index).wrong
         return outcome
 
     def moderated(self) -> Probe:
-        inputs = [
-            np.where(x == 0, 0, np.copysign(0.6 * noise(x.shape, 5 + i), x))
-            if x.dtype.kind == "f"
-            else x
-            for i, x in enumerate(self.probe.inputs)
-        ]
+        """The probe at values of ordinary size. Fixed inputs, such as targets, stay as they are."""
+        inputs = list(self.probe.inputs)
+        for i in self.probe.varied:
+            x, ordinary = inputs[i], 0.6 * noise(inputs[i].shape, 5 + i)
+            inputs[i] = np.where(x == 0, 0, np.copysign(ordinary, x)) if x.any() else ordinary
         return replace(self.probe, inputs=inputs)
+
+    def judge_elements(self, index: int, places: Array) -> Judge:
+        """Judge the gradient at some elements of an input, by moving each alone."""
+        upstream, y = np.where(np.isfinite(self.y), self.upstream, 0), self.y
+
+        def change(moved: Array) -> tuple[float, float]:
+            delta = np.where(upstream == 0, 0, self.forward(index, moved) - y)
+            return float(delta @ upstream), norm(y[delta != 0]) if delta.any() else self.y_size
+
+        x = np.array(self.probe.inputs[index], order="C")
+        claimed = self.probe.gradient(index, self.results).ravel()[places]
+        return judge_one_by_one(change, x, places, claimed, self.y_size, self.epsilon)
+
+    def _is_wrong_where_small(self, index: int) -> bool:
+        """A projection does not see a slope that is far smaller than the others."""
+        sizes = np.abs(self.probe.gradient(index, self.results)).ravel()
+        small = np.flatnonzero((sizes > 0) & (sizes < 1e-3 * sizes.max(initial=0)))
+        if self.is_one_by_one(index) or 10 * small.size < sizes.size:  # a few are chance
+            return False
+        judge = self.judge_elements(index, small[:: small.size // 6 + 1])
+        return bool((judge.verdicts == Verdict.WRONG).any())
 
     def is_one_by_one(self, index: int) -> bool:
         result = self.results.get(index)

@@ -11,7 +11,7 @@ import numpy as np
 from fluidnb.debugger import kernel_check
 from fluidnb.debugger.mistakes import gather_evidence, name_mistake
 from fluidnb.debugger.op_check import OpCheck, Outcome
-from fluidnb.debugger.probes import Probe, probes_of
+from fluidnb.debugger.probes import Probe, Subject, probes_of
 from fluidnb.debugger.report import Finding, Kind, at_step, count, show_position
 from fluidnb.debugger.structure import inside, is_elementwise, is_users
 from fluidnb.debugger.study import Records, Run, Steps, Study
@@ -26,10 +26,13 @@ Status = Literal["verified", "kink", "unresolved", "wrong"]
 class CheckedOp:
     """One op of the study, and what checking it alone gave."""
 
-    op: Operator
-    grad_op: Operator | None
+    subject: Subject
     findings: list[Finding] = field(default_factory=list)
     kinks: list[tuple[Steps, int]] = field(default_factory=list)  # some places in its output
+
+    @property
+    def op(self) -> Operator:
+        return self.subject.op
 
     @property
     def status(self) -> Status:
@@ -39,21 +42,20 @@ class CheckedOp:
         return "unresolved" if "unresolved" in kinds else "kink" if kinds else "verified"
 
 
-def ops_to_check(study: Study) -> dict[Operator, Operator | None]:
-    """Each op that a gradient reaches, with its grad op; None if its rule gave nothing."""
+def subjects_of(study: Study) -> list[Subject]:
+    """Each op that a gradient reaches; and each whose user's rule is part of the loss itself."""
     grad_ops = {d.op: d.added[0] for d in study.backward.log if d.kind == "rule"}
-    return {
-        op: grad_ops.get(op)
-        for op in study.ops
-        if not op.blocks
-        and any(v in study.gradients for v in op.outputs)
-        and not study.path.isdisjoint(op.inputs)
-        and (op.definition.differentiable or op in grad_ops)
-    }
-
-
-def checked_inputs(study: Study, op: Operator) -> list[int]:
-    return [i for i, v in enumerate(op.inputs) if v in study.path]
+    subjects = []
+    for op in (op for op in study.ops if not op.blocks):
+        inputs = [i for i, v in enumerate(op.inputs) if v in study.path]
+        arrived = [v in study.gradients for v in op.outputs]
+        if inputs and any(arrived) and (op.definition.differentiable or op in grad_ops):
+            subjects.append(Subject(op, grad_ops.get(op), inputs, arrived))
+        # As in a gradient penalty: a wrong rule there only changes the loss, so it agrees with it.
+        if op.body and op.body.source and op.forward and op.forward.block.program is study.program:
+            floats = [v.is_float for v in op.forward.outputs]
+            subjects.append(Subject(op.forward, op, list(op.body.writes), floats))
+    return subjects
 
 
 def users_rule(op: Operator, grad_op: Operator | None) -> Source | None:
@@ -73,7 +75,7 @@ def prepare(study: Study, probe: Probe) -> tuple[OpCheck, np.dtype]:
     check = OpCheck(probe, study.memo(("elementwise", op), lambda: is_elementwise(op)))
     if not check.y.size or not study.memo(("users", op), lambda: is_users(op)):
         return check, np.dtype("float64")
-    indices = [i for i in checked_inputs(study, op) if probe.inputs[i].size]
+    indices = [i for i in probe.varied if probe.inputs[i].size]
     if inside(op) is None:
         check.elementwise = all(kernel_check.acts_elementwise(check, i) for i in indices)
     found = [kernel_check.kernel_precision(check, i) for i in indices]
@@ -82,10 +84,13 @@ def prepare(study: Study, probe: Probe) -> tuple[OpCheck, np.dtype]:
     return check, precision
 
 
-def check_op_alone(run: Run, records: Records, op: Operator, grad_op: Operator | None) -> CheckedOp:
-    checked = CheckedOp(op, grad_op)
+def check_op_alone(run: Run, records: Records, subject: Subject) -> CheckedOp:
+    checked, (op, grad_op, *_) = CheckedOp(subject), subject
+    if not records[op.outputs[0]] and (rule := users_rule(op, grad_op)):
+        headline = f"`{op.type}` did not run on this feed, so its rule was not checked."
+        checked.findings.append(Finding("unresolved", run.study.users_op(op), headline, rule=rule))
     said: set[tuple[str, str | None]] = set()
-    for probe in probes_of(run, records, op, grad_op):
+    for probe in probes_of(run, records, subject):
         for finding in _Describer(run.study, records, checked, probe).findings():
             if (finding.kind, finding.mistake) not in said:
                 said.add((finding.kind, finding.mistake))
@@ -102,7 +107,7 @@ class _Describer:
         self.check, self.precision = prepare(study, probe)
 
     def findings(self) -> Iterator[Finding]:
-        op, grad_op, check = self.op, self.checked.grad_op, self.check
+        op, grad_op, check = self.op, self.checked.subject.grad_op, self.check
         if self.study.memo(("users", op), lambda: is_users(op)) and not kernel_check.kernel_repeats(
             check
         ):
@@ -114,7 +119,7 @@ class _Describer:
         narrow = self.study.memo(("precision", op), lambda: kernel_check.rule_precision(grad_op))
         if self.precision != np.float64 or narrow is not None:
             yield self._imprecise(narrow)
-        outcomes = {i: check.outcome(i) for i in checked_inputs(self.study, op)}
+        outcomes = {i: check.outcome(i, wary=self._rule is not None) for i in check.probe.varied}
         if wrong := [i for i, outcome in outcomes.items() if outcome.wrong]:
             yield self._wrong(wrong, outcomes)
             return
@@ -143,7 +148,7 @@ class _Describer:
 
     @property
     def _rule(self) -> Source | None:
-        return users_rule(self.op, self.checked.grad_op)
+        return users_rule(self.op, self.checked.subject.grad_op)
 
     def _finding(self, kind: Kind, headline: str, *details: str, **more: Any) -> Finding:
         return Finding(

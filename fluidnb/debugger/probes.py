@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,15 @@ from fluidnb.program import Array, Dim, Operator, RunError, Scratch, ShapeError,
 from fluidnb.program.dims import names_in
 
 _INSTANCES = Dim("@instances")
+
+
+class Subject(NamedTuple):
+    """An op whose rule is to be checked."""
+
+    op: Operator
+    grad_op: Operator | None  # None if the rule gave nothing
+    inputs: list[int]  # those whose gradients matter
+    arrived: list[bool]  # which outputs have a gradient
 
 
 def could_be_elementwise(op: Operator) -> bool:
@@ -97,7 +106,8 @@ class Probe:
     looped: list[bool]
     steps: list[Steps]
     sizes: dict[str, int]
-    arrived: list[bool]  # which outputs have a gradient
+    varied: list[int]
+    arrived: list[bool]
 
     def forward(self, index: int = 0, value: Array | None = None) -> list[Array]:
         """The outputs that have a gradient, with one input changed. NaN if the kernel refuses."""
@@ -157,13 +167,10 @@ class Probe:
         return replace(self, inputs=inputs, steps=self.steps[start:stop], sizes=sizes)
 
 
-def probes_of(
-    run: Run, records: Records, op: Operator, grad_op: Operator | None
-) -> Iterator[Probe]:
+def probes_of(run: Run, records: Records, subject: Subject) -> Iterator[Probe]:
     """One probe for all of an op's executions, or one each if their shapes can differ."""
-    study = run.study
+    study, (op, grad_op, varied, arrived) = run.study, subject
     steps = list(records[op.outputs[0]])
-    arrived = [v in study.gradients for v in op.outputs]
     variables = (*op.inputs, *op.outputs)
     ragged = any(size.is_unknown for size in names_in(tuple(v.shape for v in variables)))
     looped = [not ragged and bool(loops_around(v)) for v in op.inputs]
@@ -176,7 +183,7 @@ def probes_of(
             for v, flag in zip(op.inputs, looped, strict=True)
         ]
         sizes = run.fed.sizes | {_INSTANCES: len(steps)}
-        yield Probe(op, compiled, inputs, looped, steps, sizes, arrived)
+        yield Probe(op, compiled, inputs, looped, steps, sizes, varied, arrived)
         return
     for at in steps if ragged else steps[:1]:
         sizes = dict(run.fed.sizes)
@@ -184,7 +191,7 @@ def probes_of(
             found = zip(v.shape, np.shape(value_at(records, v, at)), strict=True)
             sizes |= {size: n for size, n in found if isinstance(size, Dim)}
         inputs = [_exact(records, v, at) for v in op.inputs]
-        yield Probe(op, compiled, inputs, looped, [at], sizes, arrived)
+        yield Probe(op, compiled, inputs, looped, [at], sizes, varied, arrived)
 
 
 def _exact(records: Records, variable: Variable, steps: Steps) -> Array:

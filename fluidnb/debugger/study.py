@@ -48,7 +48,7 @@ class Study:
         self, loss: Variable, chosen: Sequence[Variable], everything: bool, order: int
     ) -> None:
         self.user_program = loss.program
-        self._copier = copier = copy_program(loss.program, needed_ops(loss.program, [loss]))
+        self._copier = copier = copy_program(loss.program, _ops_behind(loss))
         self.program: Program = copier.program
         self.loss = copier[loss]
         self._originals: dict[Any, Any] = {new: old for old, new in copier.ops.items()}
@@ -160,6 +160,14 @@ class Study:
             key.append(self._places[owner])
             owner = owner.block.owner
         return tuple(reversed(key))
+
+
+def _ops_behind(loss: Variable) -> list[Operator]:
+    """The ops that a loss needs; and where it holds a gradient, the ops whose rules made that."""
+    needed = needed_ops(loss.program, [loss])
+    inner = [op for outer in needed for block in outer.blocks for op in block.walk()]
+    ruled = [op.forward for op in (*needed, *inner) if op.forward and op.body and op.body.source]
+    return needed_ops(loss.program, [loss, *(op.outputs[0] for op in ruled)]) if ruled else needed
 
 
 def _no_gradient(*arguments: Any) -> None:

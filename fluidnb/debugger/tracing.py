@@ -144,11 +144,11 @@ class Trace:
             totals[use] = totals[use] + share
 
         self._visit_shares(uses, add)
-        zeros = np.zeros_like(self.value(own, (0,) * len(loops_around(own))))
+        zeros = self._zeros_like(own)
         # A loop or a condition also passes a gradient to what it takes in, or returns as it is.
         for use, _ in self.study.backward.contributions.get(own, ()):
             if use is not None and use.blocks and _passes_through(use, own):
-                whole = np.reshape(self.grad(own), (-1, *zeros.shape)).sum(axis=0)
+                whole = self.grad(own).sum(axis=tuple(range(len(loops_around(own)))))
                 totals[use] = whole - sum(totals.values())
                 break
         return [Share(self.study.users_op(op), zeros + total) for op, total in totals.items()]
@@ -176,7 +176,7 @@ class Trace:
         length = max(self._lengths(op.outputs[0])[depth] for op in uses.values())
         if norms:
             return np.array([norm(np.asarray(totals.get(t, 0.0))) for t in range(length)])
-        zeros = np.zeros_like(self.value(own, (0,) * depth))
+        zeros = self._zeros_like(own)
         return np.array([totals.get(t, zeros) for t in range(length)]).reshape(-1, *zeros.shape)
 
     def stops(
@@ -191,6 +191,10 @@ class Trace:
         `op` is an op, its type, or a variable that it makes. `when(array)` tests each value and
         gradient, and hits if any element of its answer is true. `backward` picks one direction.
         """
+        if when is not None and not callable(when):
+            raise Error(
+                f"`when` is a function of an array, but got {when!r}.", "Try `when=np.isnan`."
+            )
         study, events = self.study, []
         for variable in self._selected(op):
             for is_backward in (False, True) if backward is None else (backward,):
@@ -321,7 +325,7 @@ class Trace:
 
     def _norms(self, held: Variable, like: Variable) -> Array:
         values, loops = self._held(held), map(Loop, loops_around(like))
-        if held is like and any(loop.is_forward_with_lengths for loop in loops):
+        if any(loop.is_forward_with_lengths for loop in loops):
             values = self._values(held)  # a summary counts the padding too
         sizes = {
             steps: value.norm
@@ -332,8 +336,18 @@ class Trace:
         }
         return self._table(like, sizes, np.float64)
 
+    def _zeros_like(self, variable: Variable) -> Array:
+        shape = evaluate(variable.shape, _Defaulting(self.run.fed.sizes))
+        return np.zeros(
+            next((v.shape for v in self._held(variable).values()), shape), variable.dtype
+        )
+
     def _uses(self, variable: Variable) -> dict[Variable, Operator]:
         """Each plain op's contribution to a gradient."""
+        if len({value.shape for value in self._held(variable).values()}) > 1:
+            raise Error(
+                f"`{variable.name}` changes size from step to step, so its gradients have no sum."
+            )
         contributions = self.study.backward.contributions.get(variable, ())
         return {share: use for use, share in contributions if use is not None and not use.blocks}
 

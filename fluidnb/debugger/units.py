@@ -36,12 +36,13 @@ def dead_units(study: Study, records: Records) -> Iterator[tuple[list[Operator],
             continue
         y = _stacked([y for _, _, y in runs])
         if kind in (*_SQUASHING, "softmax"):
-            found = _saturated(study, op, y)
+            found = None if _is_sure(study, records, op) else _saturated(op, y)
         elif kind == "relu" and 2 * np.count_nonzero(y) > y.size:
             continue
         else:
             x = _stacked([value_at(records, each.inputs[0], at) for each, at, _ in runs])
-            found = _dead(op, x, y, _is_hinge(study, op))
+            is_hinge = _is_hinge(study, op)
+            found = None if is_hinge and _learns(study, records) else _dead(op, x, y, is_hinge)
         if found:
             yield group, Finding("dead_units", study.users_op(op), *found)
 
@@ -50,10 +51,18 @@ def _stacked(arrays: list[Array]) -> Array:
     return np.asarray(arrays[0])[None] if len(arrays) == 1 else np.array(arrays)
 
 
-def _saturated(study: Study, op: Operator, y: Array) -> Words:
-    # A classifier that is sure of its answers is healthy.
-    if any(meaning(user) in _SCORING for user in study.users.get(op.outputs[0], ())):
-        return None
+def _is_sure(study: Study, records: Records, op: Operator) -> bool:
+    """Whether a classifier is saturated by being right: the loss only pushes it further."""
+    (y,) = op.outputs
+    if meaning(op) == "softmax":
+        return any(meaning(user) in _SCORING for user in study.users.get(y, ()))
+    if op.block.owner is not None:
+        return False
+    side = records[y][()] - 0.5 * (meaning(op) == "sigmoid")
+    return bool(np.count_nonzero(side * records[study.gradients[y]][()] > 0) <= 0.05 * side.size)
+
+
+def _saturated(op: Operator, y: Array) -> Words:
     if meaning(op) == "softmax":  # sharp attention is healthy too, unless it is exactly one-hot
         share, unit = np.count_nonzero(y > 1 - 1e-6) / max(float(y.sum()), 1), "rows"
         unsure = y.size < 16 or not (y < 0.5).any()
@@ -71,13 +80,18 @@ def _saturated(study: Study, op: Operator, y: Array) -> Words:
     ]
 
 
+def _learns(study: Study, records: Records) -> bool:
+    return any(records[study.gradients[v]][()].any() for v in study.wanted if v in study.gradients)
+
+
 def _is_hinge(study: Study, op: Operator) -> bool:
     """Whether a rectifier's output is itself a penalty, so that 0 is where it should be."""
     todo = list(op.outputs)
     for value in todo:
-        for user in study.users.get(value, ()) if value.shape else ():
+        for user in study.users.get(value, ()):
             learns = any(v.kind == "parameter" for v in user.inputs)
-            if meaning(user) not in _AVERAGING or learns or len(todo) > 16:
+            joins_loss = meaning(user) == "add" and not user.outputs[0].shape
+            if not (meaning(user) in _AVERAGING or joins_loss) or learns or len(todo) > 16:
                 return False
             todo += user.outputs
     return op.block.owner is None
@@ -95,7 +109,7 @@ def _dead(op: Operator, x: Array, y: Array, is_hinge: bool) -> Words:
     others = tuple(i for i in range(x.ndim) if i != axis)
     dead, samples = flat.all(axis=others), x.size // x.shape[axis]
     if not dead.all():
-        if is_hinge or samples < 8 or dead.mean() < 0.5:
+        if samples < 8 or dead.mean() < 0.5:
             return None
         # Any one batch leaves some units off by chance. Far from their threshold, they stay off.
         far = dead & (np.abs(x - y).min(axis=others) > 3 * x.std(axis=others))

@@ -138,3 +138,23 @@ def test_a_long_check_shows_progress(monkeypatch, capsys):
     monkeypatch.setattr(progress, "PATIENCE", -1)
     assert fl.check_gradients(model(lambda w: fl.sum(fl.sin(w)), w=normal(3))).ok
     assert "Checking ops" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_kernel_partly_in_lower_precision(seed):
+    partly = fl.op(lambda xp, x: x * xp.sin(x.astype("float32")))
+    partly.gradient(lambda dy, y, x: dy * (fl.sin(x) + x * fl.cos(x)))
+    report = fl.check_op(partly, normal(3, 4, seed=seed))
+    assert not kinds(report) and "low_precision" in [f.mistake for f in report.findings], report
+
+
+def test_bad_arguments():
+    trace = fl.trace(model(lambda w: w * w, w=1))
+    calls = [
+        lambda: fl.check_op("tanh", [1.0]),
+        lambda: fl.check_op(fl.tanh, [1, 2]),
+        lambda: trace.breakpoint(when=3),
+    ]
+    for call in calls:
+        with pytest.raises(fl.Error):
+            call()

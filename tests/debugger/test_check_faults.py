@@ -265,3 +265,31 @@ def test_a_rule_that_is_wrong_only_for_the_real_upstream_gradient():
 def test_a_missing_term_is_not_taken_for_repeated_indices():
     with fl.override_gradient("softmax", lambda dy, y, x: dy * y * (1 - y)):
         assert fl.check_op(fl.softmax, normal(2, 3)).findings[0].mistake == "unknown"
+
+
+def test_a_rule_that_is_used_only_inside_the_loss():
+    with fl.override_gradient("sin", lambda dy, y, x: 2 * dy * fl.cos(x)), fl.Program():
+        x, w = fl.data("x", (3,)), fl.parameter("w", (3,))
+        (slope,) = fl.gradients(fl.sum(fl.sin(x * w)), [x])
+    finding = only(fl.check_gradients(fl.sum(slope**2), {"x": [1, 2, 3]}), "wrong_gradient")
+    assert (finding.op.type, finding.mistake) == ("sin", "factor")
+
+
+@pytest.mark.parametrize("values", [[1e6, -10, 2], [1e3, -1e-2, 2]])
+def test_a_large_slope_does_not_drown_a_wrong_small_one_in_a_reduction(values):
+    energy = fl.op(lambda xp, x: xp.sum(x * x))
+    energy.gradient(lambda dy, y, x: dy * 2 * abs(x))
+    assert only(fl.check_op(energy, values), "wrong_gradient").elements[0].position == (1,)
+
+
+def test_a_factor_that_starts_at_zero_hides_nothing():
+    loss = model(lambda w, gain: fl.sum(fl.sin(w) * gain), w=normal(3), gain=0)
+    with fl.override_gradient("multiply", lambda dy, y, a, b: (2 * dy * b, dy * a)):
+        assert only(fl.check_gradients(loss), "wrong_gradient").mistake == "factor"
+
+
+def test_a_rule_that_does_not_run_is_no_silent_pass():
+    loss = model(lambda w: fl.cond(w > 0, lambda: w * w, lambda: fl.sin(w)), w=1)
+    with fl.override_gradient("sin", lambda dy, y, x: dy):
+        (note,) = fl.check_gradients(loss).findings
+    assert (note.kind, note.op.type) == ("unresolved", "sin")

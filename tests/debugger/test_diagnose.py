@@ -268,3 +268,11 @@ def test_mistakes_inside_steps_and_branches():
 
 def test_sizes_that_vary_from_step_to_step():
     passes(fl.diagnose(*rnn(lambda x, h, w: h + fl.tanh(w * x[x > 0]).sum(), normal(6, 4), w=1)))
+
+
+@pytest.mark.parametrize("right", [True, False])
+def test_a_saturated_classifier_is_healthy_only_if_it_is_right(right):
+    labels = np.arange(16) % 2
+    scores = 12 * (2 * labels - 1) * (1 if right else -1)
+    loss = model(lambda w: fl.mean((fl.sigmoid(w * scores) - labels) ** 2), w=1)
+    assert kinds(fl.diagnose(loss)) == ["dead_units"] * (not right)
