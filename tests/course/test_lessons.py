@@ -29,7 +29,7 @@ CLAIMS = {
     "07-in-place": "1.7 < peaks['the rule reads x'][-1] / peaks['the rule reads y'][-1] < 2.1",
     "08-rnn": "[share.any() for share in shares] == [False] + [True] * 7",
     "09-vanishing": "[np.mean(c[-9:]) < 0.5 for c in curves.values()] == [False, False, True]",
-    "10-bug-hunt": "1.46 < min(history) < 1.55 and fl.check_gradients(loss_1, patients).ok",
+    "10-bug-hunt": "1.46 < min(history) < 1.55 and fl.diagnose(loss_4, sequences).findings",
 }
 
 
