@@ -48,6 +48,7 @@ class _Spot(NamedTuple):
     steps: Steps
     mask: Array
     next: _Spot | None  # what they go on to spoil
+    when: Steps = ()  # the step of the first loop that they reach, a Python one included
 
 
 def non_finite_findings(run: Run, records: Records) -> Iterator[Finding]:
@@ -64,7 +65,7 @@ def non_finite_findings(run: Run, records: Records) -> Iterator[Finding]:
 
     def moment(spot: _Spot) -> tuple[int, ...]:
         first = next((s for s in (spot, *_following(spot)) if s.variable.op), spot)
-        return study.moment(first.variable, first.steps)
+        return (*study.moment(first.variable, first.steps), *spot.when)
 
     origins = sorted(search.origins([*spoilt.values()]), key=moment)
     firsts: dict[object, _Spot] = {}
@@ -87,17 +88,20 @@ class _Search:
 
     def _spot(self, variable: Variable, steps: Steps, mask: Array, after: _Spot | None) -> _Spot:
         depth = self.study.memo(("depth", id(variable)), lambda: len(loops_around(variable)))
-        return _Spot(variable, steps[:depth], mask, after)
+        when = (*unrolled_steps(variable.op), *steps[:depth]) or (after.when if after else ())
+        return _Spot(variable, steps[:depth], mask, after, when)
 
     def origins(self, results: list[Variable]) -> Iterator[_Spot]:
         todo = [_Spot(v, (), _worst(self._value(v, ())), None) for v in reversed(results)]
-        seen: set[tuple[int, Steps]] = set()
+        seen: dict[tuple[int, Steps], Steps] = {}
         while todo:
             spot = todo.pop()
-            if spot.variable.kind != "data" and (id(spot.variable), spot.steps) in seen:
+            variable, op, key = spot.variable, spot.variable.op, (id(spot.variable), spot.steps)
+            # What is computed before a loop is followed again if an earlier step leads to it.
+            is_earlier = key in seen and () < spot.when < seen[key] and not (op and op.blocks)
+            if key in seen and variable.kind != "data" and not is_earlier:
                 continue
-            seen.add((id(spot.variable), spot.steps))
-            variable, op = spot.variable, spot.variable.op
+            seen[key] = spot.when
             if variable.kind == "input" or (op and op.blocks):
                 todo += self._across_blocks(spot)
             elif op is None or not op.inputs:
@@ -153,7 +157,7 @@ class _Search:
         return causes, spot.mask & ~np.any(masks, axis=0)
 
     def _across_blocks(self, spot: _Spot) -> Iterator[_Spot]:
-        variable, steps, mask, _ = spot
+        variable, steps, mask = spot[:3]
         op = variable.op or variable.block.owner
         assert op is not None
         if variable.kind == "input" and variable.origin is not None:
@@ -223,15 +227,15 @@ class _Search:
                     "An earlier update spoilt it. Start again with a lower learning rate, or "
                     "clip the gradients."
                 )
-            steps = passed[0].steps if passed else ()
-            # What a Python loop reads may have been split or projected before the loop.
-            first = next(filter(unrolled_steps, path), path[0] if path else None)
+            # What a loop reads may have been transposed or projected before the loop.
+            looped = [s for s in passed if s.steps or unrolled_steps(s.variable.op)]
+            first = next(iter(looped if variable.kind == "data" and looped else passed), None)
             return Finding(
                 "non_finite",
-                path[0] if steps else first,
+                first and first.variable.op and study.users_op(first.variable.op),
                 headline,
                 [spread, remedy],
-                steps,
+                first.steps if first else (),
                 variables,
                 path=path,
             )

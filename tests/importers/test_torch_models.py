@@ -176,6 +176,23 @@ def test_a_nan_in_a_python_loop_has_its_step():
     assert fl.diagnose(loss, feed).findings[0].step == 12
 
 
+@pytest.mark.parametrize("state_first", [None, False, True])
+def test_a_nan_in_the_feed_has_the_first_step_that_reads_it(state_first):
+    project, lstm, x = nn.Linear(3, 3), nn.LSTM(3, 3, batch_first=True), torch.randn(2, 20, 3)
+    x[1, 11:, 0] = torch.nan
+
+    def run(x):
+        if state_first is None:
+            return lstm(project(x))[0].sum()
+        h, xs = torch.zeros(2, 3), project(x)
+        for t in range(20):
+            h = torch.tanh(h + xs[:, t] if state_first else xs[:, t] + h)
+        return h.sum()
+
+    finding = fl.diagnose(*capture(run, x)).findings[0]
+    assert finding.step == 11 and "The feed for `x` holds NaN" in finding.message
+
+
 def test_a_wrong_backward_in_a_python_loop_is_one_finding():
     loss, feed = capture(HandWritten(BadSwish.apply), torch.randn(4, 2, 3), torch.ones(4) * 2)
     report = fl.check_gradients(loss, feed)

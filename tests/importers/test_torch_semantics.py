@@ -287,6 +287,22 @@ def test_the_same_branch_runs_on_another_feed():
     assert fl.trace(loss, {"x": [2, 3]}).loss == 5
 
 
+def test_a_tiny_number_that_python_read_is_guarded_too():
+    w = nn.Parameter(torch.ones(2))
+    loss, feed = capture(lambda x: (w * x / x.max().item()).sum(), torch.full((2,), 1e-9))
+    assert fl.trace(loss, feed).loss == pytest.approx(2)
+    with pytest.raises(fl.RunError, match="from_torch again"):
+        fl.trace(loss, {"x": [2e-9, 2e-9]})
+
+
+@pytest.mark.parametrize("set_to_none", [False, True])
+def test_gradients_survive_a_zero_grad_inside(set_to_none):
+    model = nn.Linear(2, 1)
+    model.weight.grad = torch.ones(1, 2)
+    capture(lambda x: (model.zero_grad(set_to_none), model(x).sum())[1], torch.ones(2))
+    assert model.weight.grad.tolist() == [[1, 1]] and model.bias.grad is None
+
+
 def test_a_scale_read_from_the_parameters_is_held_fixed():
     w = nn.Parameter(torch.randn(5))
     report = fl.check_gradients(*capture(lambda: (w / w.abs().max().item()).sin().sum()))

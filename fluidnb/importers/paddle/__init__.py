@@ -9,8 +9,6 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-import numpy as np
-
 from fluidnb.importers.paddle import reading
 from fluidnb.importers.paddle.translating import translate
 from fluidnb.program import FileError, Program
@@ -28,16 +26,8 @@ def with_weights(model_path: Path, params_path: Path | None) -> Program:
 
 
 def without_weights(model_path: Path) -> Program:
-    """For drawing. The weights are NaN, and take no memory."""
-    model = reading.read_model(_model_file(model_path))
-    blanks = {
-        weight.name: np.broadcast_to(
-            np.array(np.nan if dtype.kind == "f" else 0, dtype), weight.dims
-        )
-        for weight in model.weights
-        if (dtype := weight.dtype) is not None
-    }
-    return translate(model, blanks)
+    """For drawing: its parameters have no values."""
+    return translate(reading.read_model(_model_file(model_path)), {})
 
 
 def _model_file(path: Path) -> Path:

@@ -68,7 +68,8 @@ def _convolve(node: Node, x: Variable) -> Variable:
     if any(before != after for before, after in borders):
         x, borders = _padded(x, borders), [(0, 0), (0, 0)]
     padding = [before for before, _ in borders]
-    return ops.conv2d(x, weight, None, strides, padding, dilations, node.attr("groups", 1))
+    y: Variable = ops.conv2d(x, weight, None, strides, padding, dilations, node.attr("groups", 1))
+    return y
 
 
 @rule("conv2d", "depthwise_conv2d")

@@ -71,7 +71,7 @@ class _Translator:
         """What is fed: that includes whatever is read before any op has written it."""
         declared = self._top.declared
         names = [name for op in self._model.top.ops if op.type == "feed" for name in op.writes]
-        known = set(self._weights)
+        known = {weight.name for weight in self._model.weights}
         for op in self._top.ops:
             names += [name for name in op.reads if name not in known]
             known.update(op.writes)
@@ -94,12 +94,12 @@ class _Translator:
             untrained.update(op.inputs.get("Mean", ()), op.inputs.get("Variance", ()))
         found = {}
         for weight in self._model.weights:
-            array = self._weights[weight.name]
-            is_trained = array.dtype.kind == "f" and weight.name not in untrained
+            assert weight.dtype is not None
+            is_trained = weight.dtype.kind == "f" and weight.name not in untrained
             variable = found[weight.name] = self._program.blocks[0].add_variable(
-                weight.name, Type(array.shape, array.dtype), "parameter" if is_trained else "state"
+                weight.name, Type(weight.dims, weight.dtype), "parameter" if is_trained else "state"
             )
-            variable.stored = array
+            variable.stored = self._weights.get(weight.name)
             variable.stop_gradient |= weight.stop_gradient
             self._program.declarations[variable.name] = ""
             self._program.widen_floats(variable)

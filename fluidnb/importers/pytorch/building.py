@@ -164,7 +164,7 @@ class Builder:
         outputs = [call.outputs[i] for i in kept]
         tracked = [i for i in wanted if call.tracked[i]]
         needs = [value.requires_grad for value in outputs]
-        key = (call.replay.key, *map(tuple, (kept, wanted, tracked, needs)))
+        key = (call.replay.key, *(tuple(part) for part in (kept, wanted, tracked, needs)))
         if key not in self._ops:
             flows = tracked if any(needs) else []
             if flows == tracked != wanted and _has_gradient(call, wanted):

@@ -67,14 +67,14 @@ def compare(
         first, gap, _ = differing[0]
         what = "loss" if first is loss else f"gradient of {names([d.variable for d in differing])}"
         is_rounding = all(difference.is_rounding for difference in differing)
-        cause = (
+        reason = (
             "The model magnifies rounding errors that much, so both results are equally good."
             if is_rounding
             else "The cause may be code that is not repeatable, a write through `.numpy()`, a "
             "module's backward hook, or a chaotic RNN."
         )
         problem = f"The captured program does not match PyTorch: the {what} differs by {gap:.2g}"
-        _warn(loss, f"{problem} of its size. {cause}", not is_rounding)
+        _warn(loss, f"{problem} of its size. {reason}", not is_rounding)
 
 
 def _warn(loss: Variable, problem: str, spoils_reports: bool) -> None:

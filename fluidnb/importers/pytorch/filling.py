@@ -38,7 +38,7 @@ def _joined(run: Sequence[Call]) -> Call:
     """One gather from all the parts, whose gradient is one scatter."""
     inputs = [run[0].inputs[0], *(call.inputs[1] for call in run)]
     sizes = [value.sample.numel() for value in inputs]
-    numbers = torch.arange(sum(sizes)).split(sizes)
+    numbers = torch.split(torch.arange(sum(sizes)), sizes)
     sources, *parts = (n.view(v.sample.shape) for n, v in zip(numbers, inputs, strict=True))
     sources = sources.clone()
     for call, part in zip(run, parts, strict=True):

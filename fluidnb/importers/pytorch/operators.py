@@ -213,7 +213,8 @@ def hook_op(hook: Callable[[Tensor], Any], type: Type) -> TorchOp:
 
 def guard_op(replay: Replay, read: Array) -> TorchOp:
     """An op that fails unless Python would read from its inputs what it did when recorded."""
-    is_narrow = any(spec.is_narrow for spec in replay.specs)
+    rounding = 1e-5 if any(spec.is_narrow for spec in replay.specs) else 1e-11
+    own: list[Array] = []  # what the program itself read on its first run, which is the capture's
     scale = float(np.abs(read[np.isfinite(read)]).max(initial=0)) if read.dtype.kind in "fc" else 0
 
     def compute(tensors: Sequence[Tensor], wide: bool) -> list[Tensor]:
@@ -221,9 +222,11 @@ def guard_op(replay: Replay, read: Array) -> TorchOp:
         now = meanings.as_read(result, inputs[0])
         if read.dtype.kind not in "fc":
             is_same = np.array_equal(now, read)
-        else:  # only rounding may differ
-            relative = (1e-4 if wide else 1e-5) if is_narrow else 1e-11
-            is_same = np.allclose(now, read, 0, relative * (scale + 1e-2), equal_nan=True)
+        elif own and not wide:
+            is_same = np.allclose(now, own[0], rounding, 0, equal_nan=True)
+        else:  # other kernels round otherwise, and terms that cancel leave only their rounding
+            is_same = np.allclose(now, read, 0, 10 * rounding * (scale + 0.1), equal_nan=True)
+            own.extend([now] * (not own))
         if not is_same:
             values = (
                 f"It read {read}, and would read {now} now" if read.size == 1 else "They differ now"

@@ -146,10 +146,10 @@ class Recorder(TorchFunctionMode):
             detached = self._record("detach", Tensor.detach, args, {})
             self._bind(func(*args), self.value_of(detached))
             return args[0]
-        if func.__name__ == "__set__" or name in ("requires_grad_", "register_hook"):
-            return self._change(name, func, args, kwargs)
         if func is torch.autograd.grad:
             return self._gradient(args, kwargs)
+        if func.__name__ == "__set__" or name in ("requires_grad_", "register_hook", "grad"):
+            return self._change(name, func, args, kwargs)
         if func is torch.nn.functional.embedding and kwargs.get("max_norm") is not None:
             with torch.no_grad():  # it first shortens the rows, unseen by autograd
                 limits = (args[1], args[0].contiguous(), kwargs["max_norm"], kwargs["norm_type"])
@@ -164,7 +164,7 @@ class Recorder(TorchFunctionMode):
         return result
 
     def _change(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """A call that changes a tensor, but not the numbers in its memory."""
+        """A call on a tensor's own attributes, not on the numbers in its memory."""
         tensor, old = args[0], self.value_of(args[0])
         result = func(*args, **kwargs)
         if name == "data":
