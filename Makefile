@@ -28,7 +28,7 @@ bench: .venv/.dev
 
 # On a machine with a GPU, in the current environment: it installs nothing.
 gpu:
-	REQUIRE_GPU=1 $(PYTHON) -m pytest -q -rs -m gpu tests/cuda
+	REQUIRE_GPU=1 $(PYTHON) -m pytest -q -ra --tb=short -m gpu tests/cuda
 	$(PYTHON) -m benchmarks gpu
 
 $(BIN)/python:

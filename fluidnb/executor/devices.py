@@ -2,7 +2,8 @@
 
 import importlib
 import re
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -17,6 +18,9 @@ _INSTALL = (
     "Install the CuPy build for your CUDA version, `pip install cupy-cuda12x` or `cupy-cuda13x` "
     '(the extras `cuda12` and `cuda13`), or use device="cpu".'
 )
+
+_borrowed: list[tuple[Any, list[Any]]] = []  # an event, and the arrays to keep until it has passed
+_borrowed_lock = threading.Lock()
 
 
 class Device(NamedTuple):
@@ -54,6 +58,18 @@ class Device(NamedTuple):
         if array.device.id == self.number and np.can_cast(array.dtype, dtype):
             return array.astype(dtype, copy=False)
         return convert(to_host(array), dtype, what, error)
+
+    def borrow(self, feeds: Iterable[Any]) -> None:
+        """Keep other libraries' arrays until the work queued so far is done.
+
+        Their owners know nothing of CuPy's stream, and would use the memory again at once.
+        """
+        foreign = [a for a in feeds if not isinstance(a, self.xp.ndarray) and is_on_gpu(a)]
+        if foreign or _borrowed:
+            with _borrowed_lock:
+                _borrowed[:] = [entry for entry in _borrowed if not entry[0].done]
+                if foreign:
+                    _borrowed.append((self.xp.cuda.get_current_stream().record(), foreign))
 
     def resident(self, variable: Variable) -> Any:
         """A parameter's array, which moves here and stays until it is read elsewhere."""

@@ -74,10 +74,14 @@ class Executor:
     def _run_on_gpu(self, plan: Plan, feed: Feed | None) -> list[Array]:
         with self._device.active():
             fed = read_feed(plan.program, feed, self._device.take)
-            if self._compiles(plan):
-                with suppress(LeaveToNumpy):
-                    return self._run(plan, fed, plan.compiled(fed))
-            return self._run(plan, fed, plan.function)  # op by op, but still on the device
+            try:
+                if self._compiles(plan):
+                    with suppress(LeaveToNumpy):
+                        return self._run(plan, fed, plan.compiled(fed))
+                return self._run(plan, fed, plan.function)  # op by op, but still on the device
+            finally:
+                if self.keep_on_device and feed:  # otherwise the download has waited
+                    self._device.borrow(feed.values())
 
     def _run(self, plan: Plan, fed: Fed, function: Function) -> list[Array]:
         device, lowered = self._device, plan.lowered

@@ -92,7 +92,7 @@ class Plan:
 
     def _compiled_for_gpu(self, fed: Fed) -> Function:
         """How threads share the work matters more here, so each 16-fold range has its own code."""
-        scale = tuple(fed.sizes[name].bit_length() // 4 for name in sorted(fed.sizes))
+        scale = tuple(fed.sizes[name].bit_length() // 4 for name in sorted(fed.sizes, key=str))
         with self._lock:
             if scale not in self._for_gpu:
                 with collector_paused():

@@ -7,10 +7,10 @@ from tests.core.agreement import normal, with_gradients
 from tests.cuda.support import Job
 
 
-def recurrent(name, layer, hidden, **options):
+def recurrent(name, layer, hidden, padded=True, **options):
     with fl.Program() as program:
         x, lengths = fl.data("x", ("time", "batch", 5)), fl.data("lengths", ("batch",), "int64")
-        y = layer(x, hidden, lengths=lengths, **options)[0]
+        y = layer(x, hidden, lengths=lengths if padded else None, **options)[0]
         loss = fl.mean(y * y)
     feeds = [
         {"x": normal(time, len(lengths), 5), "lengths": lengths}
@@ -88,7 +88,8 @@ def sizes(letters, *rows):
 def jobs():
     wide, tall = sizes("mn", (3, 20_001), (70, 5)), sizes("mn", (9001, 35), (2, 300))
     return [
-        recurrent("LSTM", fl.layers.lstm, 24, bidirectional=True),
+        recurrent("LSTM", fl.layers.lstm, 24, padded=False, bidirectional=True),
+        recurrent("padded", fl.layers.rnn, 24, bidirectional=True),
         recurrent("wide GRU", fl.layers.gru, 310),
         cell("layer norm", lambda z: fl.tanh(fl.standardize(z))),
         cell("dropout", lambda z: fl.dropout(fl.tanh(z), 0.3)),
@@ -102,7 +103,7 @@ def jobs():
             "long chain", lambda x, y: [fl.tanh(x) * y], "mn n", *sizes("mn", (523, 503), (1, 3))
         ),
         plain("deep", _products, "mk kn km nk", *sizes("mkn", (19, 700, 35), (40, 3, 2))),
-        plain("tiles", _products, "mk kn km nk", *sizes("mkn", (770, 50, 705), (65, 17, 129))),
+        plain("tiles", _products, "mk kn km nk", *sizes("mkn", (770, 18, 705), (65, 17, 129))),
         embedding(),
         *map(special_values, ("float32", "float64")),
         integers(),

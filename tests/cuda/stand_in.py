@@ -111,6 +111,10 @@ class _Stream:
     def __exit__(self, *error):
         self._cupy.local.stream = self._outer
 
+    def record(self):
+        self._cupy.events.append(SimpleNamespace(done=False))
+        return self._cupy.events[-1]
+
     def begin_capture(self):
         assert self.ptr != 0 and self.captured is None
         self.captured = []
@@ -145,7 +149,7 @@ class HostCupy(FakeCupy):
     def __init__(self):
         super().__init__()
         self.local, null = threading.local(), _Stream(self, ptr=0)
-        self.launches = self.replays = 0
+        self.launches, self.replays, self.events = 0, 0, []
         self.backward, self.allocations_left, self.margins = False, math.inf, []
         self.RawModule = functools.partial(_Module, self)
         self.cuda.Stream, self.cuda.Device = functools.partial(_Stream, self), _Device

@@ -86,6 +86,7 @@ def _fused(name):
         ("LSTM", Repeat, 4),
         ("layer norm", Repeat, 2),
         ("mixed rows", Repeat, 2),
+        ("padded", Repeat, 4),
         ("wide GRU", launches.Steps, 2),
         ("wide dropout", launches.Steps, 2),
         ("softmax", launches.Chain, 1),
@@ -98,7 +99,9 @@ def test_how_work_is_arranged(stand_in, name, kind, count):
     found = [task for task in _tasks(region.arranged) if type(task) is kind]
     assert len(found) == count
     if kind is Repeat:
-        assert {loop.rows for loop in found} == {None if name == "mixed rows" else "batch"}
+        assert {loop.rows for loop in found} == {
+            None if name in ("mixed rows", "padded") else "batch"
+        }
 
 
 @pytest.mark.cuda_source

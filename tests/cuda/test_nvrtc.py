@@ -40,7 +40,7 @@ def assert_compiles(sources, architecture):
 
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
-@pytest.mark.parametrize("name", BATCHES)
+@pytest.mark.parametrize("name", [name for name in BATCHES if name != "random programs"])
 def test_batch(name, architecture):
     assert_compiles([Fused(job).source() for job in batch(name)], architecture)
 

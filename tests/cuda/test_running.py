@@ -1,6 +1,7 @@
 """Training, feeds, errors and debugging through `Executor("cuda")`."""
 
 import itertools
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -73,6 +74,31 @@ def test_a_warm_step_is_one_graph_and_waits_only_for_what_it_returns(stand_in, k
     assert DeviceArray.waits == (not keep_on_device)
 
 
+def test_sizes_that_vary_a_little_share_their_code(cupy):
+    with fl.Program() as program:
+        x = fl.data("x", ("time", "batch", 3))
+        y = fl.layers.gru(x, 4)[0]
+    executor = fl.Executor("cuda")
+    for sizes in ((9, 2), (30, 7), (2, 9), (8, 1)):
+        feed = {x: normal(*sizes, 3)}
+        assert_close(executor.run(program, feed, [y]), NUMPY.run(program, feed, [y]))
+    assert len(executor.plan(program, [y])._for_gpu) == 2
+
+
+@pytest.mark.parametrize("backend", ["auto", "numpy"])
+def test_ops_that_cupy_runs_between_fused_kernels(cupy, backend):
+    with fl.Program() as program:
+        x = fl.data("x", ("n", 3))
+        y = fl.op(lambda xp, x: xp.cbrt(x))(fl.cumsum(x * 2, 0) + fl.sort(x))
+        y = fl.cond(fl.sum(y) > 0, lambda: y * y + 1, lambda: -y)
+        y = fl.while_loop(lambda y: fl.max(abs(y)) < 50, lambda y: y * 2, y)
+        fetches = [y, fl.cast(y, "float16") * 2, x[x > 0]]
+    for rows in (1, 2, 3, 3):
+        feed = {x: normal(rows, 3)}
+        found = fl.Executor("cuda", backend).run(program, feed, fetches)
+        assert_close(found, NUMPY.run(program, feed, fetches))
+
+
 class Producer:
     """Nothing but the DLPack protocol."""
 
@@ -107,6 +133,19 @@ def test_feeds_of_any_kind(cupy, device):
         executor.run(program, {x: on_device.T}, [y])
     with pytest.raises(fl.FeedError, match="lacks"):
         executor.run(program, {}, [y])
+
+
+@pytest.mark.cuda_source
+def test_another_librarys_feed_lives_until_the_kernels_have_read_it(stand_in):
+    with fl.Program() as program:
+        y = fl.data("x", (3,)) * 2
+    executor, feed = fl.Executor("cuda", keep_on_device=True), Producer(stand_in.asarray(normal(3)))
+    executor.run(program, {"x": feed}, [y])
+    feed = weakref.ref(feed)
+    for done in (False, True):
+        stand_in.events[0].done = done
+        executor.run(program, {"x": normal(3)}, [y])
+        assert (feed() is None) == done
 
 
 @pytest.mark.parametrize("label", [2, -1, 2**40])
@@ -185,7 +224,6 @@ def test_the_debugger_and_save_work_after_training_on_the_device(cupy, tmp_path)
     assert fl.check_gradients(loss, on_device).ok and fl.diagnose(loss, on_device).ok
     traced = fl.trace(loss, on_device).grad("w")
     fl.save(program, tmp_path / "model")
-    assert "<svg" in program.to_svg()
     assert isinstance(program.var("w").stored, cupy.ndarray)  # none of this moved it
     gradient = dict(fl.append_backward(loss))[program.var("w")]
     assert_close(executor.run(program, on_device, [gradient]), [traced])
@@ -194,6 +232,15 @@ def test_the_debugger_and_save_work_after_training_on_the_device(cupy, tmp_path)
     np.testing.assert_array_equal(
         fl.load(tmp_path / "model").var("w").value, program.var("w").value
     )
+
+
+def test_the_views_work_after_training_on_the_device(cupy):
+    pytest.importorskip("anywidget")
+    program, feed, loss, update = classifier()
+    fl.Executor("cuda").run(program, feed, [update])
+    assert "<svg" in program.to_svg()
+    assert fl.debug(loss, {name: cupy.asarray(array) for name, array in feed.items()})
+    assert isinstance(program.var("w").stored, cupy.ndarray)
 
 
 def looped(activation):

@@ -22,6 +22,7 @@ SIDE = 16  # a product's block is this many threads square
 _FULL = 128  # blocks that fill a card
 _LOOP_WORK = 2**18  # the most elements and multiply-adds that one block does in a loop's step
 _ROW_WORK = 2**15  # and in a row kernel
+_CHAINED_PRODUCT = 2**22  # multiply-adds; a larger product gains more from tiles
 _LONGEST_CHAIN = 16
 _MOST_TASKS = 24
 _LOOK_BACK = 8  # running a kernel much earlier would keep its result in memory for longer
@@ -65,7 +66,7 @@ def arrange(kernels: Sequence[Kernel], typical: Sizer) -> list[Kernel]:
     for kernel in _chained(kernels, typical):
         if isinstance(kernel, Reduce | Product):
             tasks += _in_parts(kernel, typical)
-        elif type(kernel) is Repeat and _work_of_block(kernel, typical) > _LOOP_WORK:
+        elif type(kernel) is Repeat and not _suits_one_kernel(kernel, typical):
             body = arrange(kernel.body, typical)
             tasks.append(Steps(kernel.depth, kernel.length, kernel.limit, kernel.reverse, body))
         else:
@@ -88,6 +89,18 @@ def _work_of_block(loop: Repeat, typical: Sizer) -> int:
     return sum(_work(kernel, typical) for kernel in loop.body) // typical(loop.rows or 1)
 
 
+def _suits_one_kernel(loop: Repeat, typical: Sizer) -> bool:
+    """Each block reads all the weights, so with very many rows the blocks wait for their turn."""
+    turns = -(-typical(loop.rows or 1) // (2 * _FULL))
+    return _work_of_block(loop, typical) * turns <= _LOOP_WORK
+
+
+def _suits_a_chain(kernel: Kernel, typical: Sizer) -> bool:
+    if isinstance(kernel, Product):  # in a chain, each block reads all of its weights
+        return _work(kernel, typical) <= _CHAINED_PRODUCT
+    return not isinstance(kernel, Repeat)
+
+
 def _chained(kernels: Sequence[Kernel], typical: Sizer) -> list[Kernel]:
     done: list[Kernel] = []
     for kernel in kernels:
@@ -96,7 +109,7 @@ def _chained(kernels: Sequence[Kernel], typical: Sizer) -> list[Kernel]:
         chain = Chain(body=[*body, kernel])
         if (
             0 < len(body) < _LONGEST_CHAIN
-            and not any(isinstance(member, Repeat) for member in chain.body)
+            and all(_suits_a_chain(member, typical) for member in chain.body)
             and buffers(kernel.reads()) & buffers([r for member in body for r in member.writes()])
         ):
             splits = [member.split for member in chain.body]

@@ -119,7 +119,7 @@ class Region:
         arrays = [cupy.empty(bound.scratch, np.uint8), *dense, *outputs]
         own = [*(array.data.ptr for array in arrays), *counter[: self._counters]]
         bound.words.view(np.uint64)[SCRATCH : self._table.head] = own
-        bound.table.set(bound.words)
+        bound.table.set(bound.words)  # in stream order; CUDA has read the words when it returns
         self._launch(bound)
         if self._checks_indices and bound.table[STOP].item():
             raise LeaveToNumpy
