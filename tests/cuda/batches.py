@@ -6,6 +6,7 @@ import fluidnb as fl
 from benchmarks.book import MODELS
 from tests.core.agreement import with_gradients
 from tests.core.random_programs import random_program
+from tests.core.rearranging import rearrangement
 from tests.cuda import shapes
 from tests.cuda.support import NUMPY, Job
 from tests.ops.cases import SIZES, Case, draw
@@ -37,6 +38,15 @@ def random_job(seed):
     return Job(f"random program {seed}", case.program, fetches, [case.feed])
 
 
+def rearranging_job(seed):
+    program, fetches, *feeds = rearrangement(seed)
+    try:
+        NUMPY.run(program, feeds[1], fetches)
+    except fl.Error:
+        feeds.pop()
+    return Job(f"rearrangement {seed}", program, fetches, feeds)
+
+
 def book_job(name):
     book = MODELS[name]("tiny")
     feeds = [book.examples(batch) for batch in (5, 2)]
@@ -50,7 +60,7 @@ BATCHES = {
         for n in range(_PARTS)
     },
     "book models": lambda: map(book_job, MODELS),
-    "random programs": lambda: map(random_job, range(12)),
+    "random programs": lambda: [*map(random_job, range(12)), *map(rearranging_job, range(25))],
     "arrangements": shapes.jobs,
 }
 
