@@ -13,7 +13,7 @@ class ForeignOpDef(OpDef):
     opaque: ClassVar[bool] = True
     like: str = ""  # the built-in op that it corresponds to
     pointwise: bool = False
-    is_custom: bool = False  # the user wrote it, not the library
+    is_custom: bool = False  # probed like a user's kernel, for repeatability and precision
     wording: Mapping[str, str] = field(default_factory=dict)  # our advice, in the library's terms
 
 

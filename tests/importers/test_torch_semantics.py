@@ -5,6 +5,8 @@ import dataclasses
 import random
 import subprocess
 import sys
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fluidnb as fl
+from fluidnb.program.journal import collector_paused
 from tests.importers.support import Swish, assert_like_eager, capture, kinds, line_of, torch
 
 nn, F = torch.nn, torch.nn.functional
@@ -287,6 +290,13 @@ def test_the_same_branch_runs_on_another_feed():
     assert fl.trace(loss, {"x": [2, 3]}).loss == 5
 
 
+@pytest.mark.parametrize("wrap", [torch.autograd.Variable, torch.FloatTensor, copy.deepcopy])
+def test_data_that_is_wrapped_without_a_call_follows_the_feed(wrap):
+    w = nn.Parameter(torch.ones(2))
+    loss, _ = capture(lambda x: (wrap(x) * w).sum(), torch.ones(2))
+    assert fl.trace(loss, {"x": [2, 3]}).loss == 5
+
+
 def test_a_tiny_number_that_python_read_is_guarded_too():
     w = nn.Parameter(torch.ones(2))
     loss, feed = capture(lambda x: (w * x / x.max().item()).sum(), torch.full((2,), 1e-9))
@@ -357,6 +367,24 @@ def test_a_custom_function_with_everything():
     assert finding.rule.file == __file__
 
 
+@pytest.mark.parametrize("factor", [1, 2])
+def test_a_kernel_without_float64_is_checked_coarsely(factor):
+    class Single(Swish):
+        @staticmethod
+        def forward(ctx, x):
+            assert x.dtype is torch.float32
+            return Swish.forward(ctx, x)
+
+        @staticmethod
+        def backward(ctx, dy):
+            return factor * Swish.backward(ctx, dy)
+
+    w = nn.Parameter(torch.randn(20))
+    report = fl.check_gradients(*capture(lambda: Single.apply(w).sum()))
+    assert report.ok == (factor == 1)
+    assert "low_precision" in [finding.mistake for finding in report.findings]
+
+
 def test_a_custom_library_op_is_checked():
     @torch.library.custom_op("fluidnb_tests::cube", mutates_args=())
     def cube(x: torch.Tensor) -> torch.Tensor:
@@ -383,10 +411,17 @@ def test_second_derivatives_and_training():
 def test_what_cannot_be_matched_is_said_and_no_report_is_ok():
     model = nn.Sequential(nn.Linear(2, 2), nn.Tanh())
     model[1].register_full_backward_hook(lambda module, dx, dy: (dx[0] * 1.01,))
-    with pytest.warns(RuntimeWarning, match=r"does not match PyTorch.*`0.weight`"):
+    with pytest.warns(RuntimeWarning, match=r"does not match PyTorch.*`0.weight`") as said:
         loss, feed = fl.from_torch(lambda x: model(x).sum(), torch.randn(3, 2))
+    assert said.pop(RuntimeWarning).filename == __file__
     for report in (fl.check_gradients(loss, feed), fl.diagnose(loss, feed)):
         assert not report.ok and "does not match PyTorch" in str(report)
+
+
+def test_work_in_another_thread_does_not_pass_unnoticed():
+    model = nn.Linear(2, 2)
+    with ThreadPoolExecutor() as pool, pytest.raises((fl.Error, RuntimeWarning), match="thread"):
+        capture(lambda x: pool.submit(model, x).result().sum(), torch.ones(2))
 
 
 def test_a_backward_pass_that_pytorch_refuses():
@@ -436,6 +471,18 @@ def test_bad_input(tmp_path):
     with pytest.raises(fl.FileError):
         fl.save(loss.program, tmp_path / "model.fluidnb")
     assert model.weight.grad is None
+
+
+def test_the_runs_tensors_are_let_go_at_once():
+    w, made = nn.Parameter(torch.ones(2)), []
+
+    def run():
+        made.append(weakref.ref(h := Swish.apply(w).exp()))
+        return h.sum()
+
+    with collector_paused():
+        loss, _ = capture(run)
+        assert made[0]() is None and fl.diagnose(loss).ok
 
 
 def test_importing_fluidnb_does_not_import_torch():

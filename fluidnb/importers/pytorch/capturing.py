@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -27,10 +27,16 @@ from fluidnb.program.variable import Kind
 def capture(
     fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> tuple[Variable, dict[str, Array]]:
+    with closing(Places(sys._getframe())) as places:
+        return _capture(fn, args, kwargs, places)
+
+
+def _capture(
+    fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any], places: Places
+) -> tuple[Variable, dict[str, Array]]:
     arguments = [*naming.named_items(naming.named_arguments(fn, args, kwargs))]
     around = [*arguments, *naming.named_items(naming.surroundings(fn))]
     known = {id(item): name for name, item in reversed(around)}
-    places = Places(sys._getframe())
     with torch.inference_mode(False), torch.enable_grad(), Preserver() as preserver:
         recorder = Recorder(places, preserver)
         for _, item in around:
@@ -41,6 +47,11 @@ def capture(
             result = fn(*args, **kwargs)
         loss = _as_loss(result)
         value, place = recorder.value_of(loss), places.here()
+        if any(_has_history(leaf) and leaf.value not in given for leaf in recorder.leaves.values()):
+            # That tensor may come from another thread: compare every parameter's gradient.
+            for module in preserver.modules.values():
+                for parameter in module.parameters(recurse=False):
+                    recorder.value_of(parameter)
         eager = _differentiate(loss, recorder)
 
     # The modules are as they were again, so a buffer that the run replaced still has its name.
@@ -74,6 +85,10 @@ def capture(
     feed = {v.name: leaf.array for leaf, v in variables.items() if v.kind == "data"}
     compare(variable, feed, eager, variables, _precision(recorder))
     return variable, feed
+
+
+def _has_history(leaf: Leaf) -> bool:
+    return leaf.value.requires_grad and not leaf.tensor.is_leaf
 
 
 def _uncompiled() -> AbstractContextManager[Any]:

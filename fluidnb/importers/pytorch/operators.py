@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -77,8 +77,8 @@ class TorchOp:
         wide = any(a.dtype != type.dtype for a, type in pairs) or attrs.get("dtype", "") is FLOAT64
         tensors = [to_tensor(array) for array in arrays[: len(self.inputs)]]
         with warnings.catch_warnings(action="ignore"):  # the recorded run has given them all
-            with torch.no_grad(), in_float64() if wide else nullcontext():
-                results = self.compute(tensors, wide)
+            with torch.no_grad():
+                results = self._widely(tensors) if wide else self.compute(tensors, False)
             arrays_out = [to_array(result) for result in results]
         for array, type in zip(arrays_out, self.outputs, strict=True):
             if array.shape != type.shape:
@@ -88,6 +88,14 @@ class TorchOp:
                     CAPTURE_AGAIN,
                 )
         return arrays_out
+
+    def _widely(self, tensors: list[Tensor]) -> list[Tensor]:
+        """In float64; or as recorded, if PyTorch or the user's code has no kernel for that."""
+        with suppress(RuntimeError, TypeError, ValueError, AssertionError), in_float64():
+            return self.compute(tensors, True)
+        results = self.compute(tensors, False)
+        self.definition.is_custom = True  # so that a check measures its precision, and says so
+        return results
 
     @cached_property
     def gradient(self) -> TorchOp:

@@ -114,7 +114,7 @@ class Places:
     """Finds the place of each call that is made below the frame that it was created in."""
 
     def __init__(self, root: FrameType) -> None:
-        self._root = root
+        self._root: FrameType | None = root
         self._outside = user_line()  # the line for a model that is made of torch.nn alone
         self._activations: dict[FrameType, _Activation] = {}
 
@@ -135,6 +135,11 @@ class Places:
                 code = frame.f_code
                 source = Source(code.co_filename, frame.f_lineno, code, frame.f_lasti)
         return Place(source, tuple(path))
+
+    def close(self) -> None:
+        """Let go of the frames, and so of the run's tensors, without waiting for the collector."""
+        self._root = None
+        self._activations.clear()
 
     def name_of(self, value: object) -> str | None:
         """What the code that has run calls a value."""

@@ -337,14 +337,11 @@ class Recorder(TorchFunctionMode):
                 f"A tensor with `{node.name()}` was made in another thread or in compiled code",
                 "Wrap that code in a torch.autograd.Function.",
             )
-        sharing = self._sharing[memory_of(tensor)]
-        twins = [b.tensor for b in sharing if b.tensor.is_set_to(tensor) and self._varies(b.tensor)]
-        if twins and self.calls:  # `Variable(h)` and `nn.Parameter(h)` detach without a call
-            inputs = [self.value_of(twins[0])]
-            self._bind(
-                tensor, self._derive("detach", Tensor.detach, inputs, [False], self.places.here())
-            )
-            self.calls[-1].outputs[0].requires_grad = False
+        if (twin := self._twin_of(tensor)) is not None:
+            inputs, place = [self.value_of(twin)], self.places.here()
+            detached = self._derive("detach", Tensor.detach, inputs, [False], place)
+            detached.requires_grad = False
+            self._bind(tensor, detached)
             return self._bindings[id(tensor)]
         leaf = Leaf(tensor, value, self._preserver.tensor(tensor), id(tensor) in self._fresh)
         self.leaves[id(tensor)] = leaf
@@ -354,8 +351,18 @@ class Recorder(TorchFunctionMode):
             self._bindings[id(tensor)].writes = 0
         return self._bindings[id(tensor)]
 
-    def _varies(self, tensor: Tensor) -> bool:
-        return not isinstance(tensor, torch.nn.Parameter) and id(tensor) not in self._fresh
+    def _twin_of(self, tensor: Tensor) -> Tensor | None:
+        """What it was detached from without a call, as by `Variable(h)` or `nn.Parameter(h)`."""
+        for binding in self._sharing[memory_of(tensor)] if self._touched is not None else ():
+            other = binding.tensor
+            are_both_trained = tensor.requires_grad and isinstance(other, torch.nn.Parameter)
+            if (
+                is_same_view(other, tensor)
+                and id(other) not in self._fresh
+                and not are_both_trained
+            ):
+                return other
+        return None
 
     def _refusal(self, problem: str, remedy: str) -> Error:
         source = self.places.here().source
