@@ -35,7 +35,11 @@ class Difference(NamedTuple):
 
     def __repr__(self) -> str:
         op = self.op
-        what = f"`{op.type}` ({op.source.place}, line {op.source.line})" if op else "A copy"
+        what = (
+            f"`{op.type}` ({op.source.place}, line {op.source.line})"
+            if op
+            else "A stored or fed value"
+        )
         when = f" at step {', '.join(map(str, self.steps))}" if self.steps else ""
         if self.cpu.shape == self.device.shape:
             name = f"{self.variable.name}{[*self.element] or ''}"
@@ -66,10 +70,12 @@ def compare_devices(
     """The first op on the way to the fetches whose result on `device` is not NumPy's, or None.
 
     An element differs if it is off by more than `tolerance` times (1 + its array's largest finite
-    magnitude): by default 1e-4 in float32 and 1e-9 in float64. Nothing is updated.
+    magnitude): by default 1e-4 in float32 and 1e-9 in float64. Nothing is updated. With
+    device="cpu", it is the compiled CPU path that is compared.
     """
     if tolerance is not None and not (isinstance(tolerance, int | float) and tolerance >= 0):
         raise Error(f"`tolerance` is a number from 0 up, but got {tolerance!r}.")
+    Executor(device, "compiled")  # it says what is missing, if anything is
     plan = Executor(backend="numpy").plan(program, fetch_list, training)
     return _Comparison(plan, read_feed(program, feed), find_device(device), tolerance).first()
 
@@ -86,15 +92,17 @@ class _Comparison:
         return self._op_by_op() or self._fused(outputs) or self._fused(self.plan.fetches)
 
     def _run(
-        self, device: Device, fetches: Sequence[Variable], taps: dict[Variable, Tap]
+        self, tested: bool, fetches: Sequence[Variable], taps: dict[Variable, Tap]
     ) -> tuple[list[Variable], list[Array]]:
+        """On the device's compiled path if `tested`, and otherwise on NumPy."""
+        device = self.device if tested else CPU
         options = Options(self.plan.options.training, taps=tuple(taps))
         plan = Plan(self.plan.program, fetches, options, device)
         calls = [*taps.values(), *[lambda steps, value: value] * len(plan.lowered.tracked)]
         run = partial(plan.run, self.fed, calls, self.stored)
         with device.active():
             try:
-                values = run(function=None if device is CPU else plan.compiled(self.fed))
+                values = run(function=plan.compiled(self.fed) if tested else None)
             except LeaveToNumpy:
                 values = run()
             return [*fetches, *plan.lowered.writes], [*map(to_host, values)]
@@ -116,13 +124,13 @@ class _Comparison:
             found[variable, steps] = self._difference(variable, steps, wanted, to_host(value), True)
             return self.device.xp.asarray(wanted) if wanted.shape == value.shape else value
 
-        for device, tap in ((CPU, record), (self.device, check)):
-            self._run(device, self.plan.fetches, {v: partial(tap, v) for v in variables})
+        for tested, tap in ((False, record), (True, check)):
+            self._run(tested, self.plan.fetches, {v: partial(tap, v) for v in variables})
         return next(filter(None, map(found.get, expected)), None)
 
     def _fused(self, fetches: Sequence[Variable]) -> Difference | None:
-        variables, expected = self._run(CPU, fetches, {})
-        triples = zip(variables, expected, self._run(self.device, fetches, {})[1], strict=True)
+        variables, expected = self._run(False, fetches, {})
+        triples = zip(variables, expected, self._run(True, fetches, {})[1], strict=True)
         return next(
             filter(None, (self._difference(v, (), a, b, False) for v, a, b in triples)), None
         )
