@@ -125,23 +125,36 @@ def through_depth(study: Study, records: Records) -> Iterator[Finding]:
             yield from _in_block(study, records, block, starts, steps)
 
 
+def _crossings(block: Block, routes: dict[Variable, _Route]) -> dict[bool, Operator]:
+    """The op nearest the loss by which the gradient has grown (True), or shrunk, past the limit."""
+    limit, crossed = math.log(CHANGE_IN_DEPTH), {}
+    healthy: set[Variable] = set()  # it, or something that it comes from, gets a good gradient
+    for op in block.ops:
+        # A weak side branch, such as a fresh attention's queries, leaves the trunk as it is.
+        is_branch = not healthy.isdisjoint(op.inputs)
+        for v in (v for v in op.outputs if v in routes):
+            change = routes[v].gradual
+            if is_branch or change > -limit / 2:
+                healthy.add(v)
+            if change > limit or change < -limit * (1 + is_branch):
+                crossed[change > 0] = op
+    return crossed
+
+
 def _in_block(
     study: Study, records: Records, block: Block, routes: dict[Variable, _Route], at: Steps
 ) -> Iterator[Finding]:
     strongest: dict[Variable, _Route] = {}
-    crossed: dict[bool, Operator] = {}
     for op in reversed(block.ops):
         for v in op.outputs:
             if v in strongest and 0 < (size := norm(records[study.gradients[v]][at])) < math.inf:
-                route = routes[v] = strongest[v].to(size)
-                if abs(route.gradual) > math.log(CHANGE_IN_DEPTH):
-                    crossed.setdefault(route.gradual > 0, op)
+                routes[v] = strongest[v].to(size)
         if arriving := [routes[v] for v in op.outputs if v in routes]:
             best = max(arriving)
             for v in op.inputs:
                 if v in study.gradients and v in study.path:
                     strongest[v] = max(strongest.get(v, best), best)
-    for grows, op in crossed.items():
+    for grows, op in _crossings(block, routes).items():
         beyond = [
             v for v, route in routes.items() if (route.gradual > 0) == grows and route.gradual
         ]

@@ -276,3 +276,13 @@ def test_a_saturated_classifier_is_healthy_only_if_it_is_right(right):
     scores = 12 * (2 * labels - 1) * (1 if right else -1)
     loss = model(lambda w: fl.mean((fl.sigmoid(w * scores) - labels) ** 2), w=1)
     assert kinds(fl.diagnose(loss)) == ["dead_units"] * (not right)
+
+
+def test_a_weak_branch_beside_a_healthy_trunk_is_no_finding():
+    def build(w):
+        trunk = branch = fl.sin(normal(8, 8) @ w)
+        for _ in range(7):
+            branch = 0.1 * fl.tanh(branch)
+        return fl.sum(fl.sin(trunk + branch))
+
+    passes(fl.diagnose(model(build, w=normal(8, 8))))
