@@ -2,6 +2,7 @@
 
 import _thread
 import gc
+import signal
 import subprocess
 import sys
 import threading
@@ -173,7 +174,15 @@ def test_threads_can_run_one_program(threaded):
         assert all(map(np.array_equal, found, COMPILED.run(program, feed, fetches)))
 
 
-def test_a_long_run_can_be_interrupted():
+@pytest.fixture
+def interruptible():
+    """A process that a shell starts in the background ignores interrupts."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
+def test_a_long_run_can_be_interrupted(interruptible):
     with fl.Program() as program:
         w = fl.parameter("w", (64, 64))
         steps = fl.arange(fl.data("steps", ("n", 0)).shape[0])
