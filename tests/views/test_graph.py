@@ -153,6 +153,12 @@ def test_a_program_with_no_structure_folds_into_runs():
     assert len(graph.scene.nodes) < 600 and "hidden in" in graph.scene.summary
 
 
+@pytest.fixture(autouse=True)
+def no_deadline(monkeypatch):
+    """A stall on a busy machine must not change what these tests see."""
+    monkeypatch.setattr(drawing, "MAX_SECONDS", float("inf"))
+
+
 @pytest.mark.parametrize("limit", [{"MAX_WORK": 600}, {"MAX_SECONDS": -1}])
 def test_a_layout_that_overruns_folds_further(monkeypatch, limit):
     loss, _ = models.tangle(200, reach=100)
