@@ -8,7 +8,7 @@ from typing import Any
 
 from fluidnb.program import Array, Error, Program, Variable
 from fluidnb.storage import load
-from fluidnb.storage.files import as_path
+from fluidnb.storage.disk import as_path
 
 __all__ = ["from_paddle", "from_torch", "open_program"]
 

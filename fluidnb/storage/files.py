@@ -1,27 +1,36 @@
-"""The file itself: a header, the message, the arrays and a checksum, written all or nothing."""
+"""The file itself: a header, the message, the arrays and a checksum."""
+
+from __future__ import annotations
 
 import hashlib
 import os
-import secrets
-import stat
 import struct
-from collections.abc import Iterable
-from contextlib import suppress
-from pathlib import Path
+from contextlib import closing
+from io import BufferedReader
+from queue import SimpleQueue
+from threading import Thread
 
-from fluidnb.program import Error, FileError, Program
-from fluidnb.storage.messages import decode, encode
+import numpy as np
+
+from fluidnb.program import Array, Error, FileError, Program
+from fluidnb.storage import limits
+from fluidnb.storage.decoding import decode
+from fluidnb.storage.disk import as_path, opened, replacing
+from fluidnb.storage.encoding import encode
+from fluidnb.storage.validation import require
 
 MAGIC = b"\x89fluidnb"
 VERSION = 1
 HEADER = struct.Struct("<8sIQ")  # the magic bytes, the version and the message's length
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
+_PIECE = 2**21
 
 
 def save(program: Program, path: str | os.PathLike[str]) -> None:
-    """Write a program, with its parameters and optimizer state, to one file.
+    """Write `program`, with its parameters and optimizer state, to the one file `path`.
 
-    If saving fails or is interrupted, a file that was there before stays as it was.
+    `fl.load` reads it back. If saving fails or is interrupted, a file that was there before stays
+    as it was. What cannot be saved, or would not load again, is an `fl.FileError`.
     """
     if not isinstance(program, Program):
         raise FileError(
@@ -30,98 +39,119 @@ def save(program: Program, path: str | os.PathLike[str]) -> None:
         )
     path = as_path(path)
     message, arrays = encode(program)
-    try:
-        _replace(path, [HEADER.pack(MAGIC, VERSION, len(message)), message, *arrays])
-    except (OSError, ValueError) as cause:
-        raise FileError(
-            f"Cannot save to {path}: {_reason(cause)}.",
-            "Choose a file in a folder that exists, has room and can be written to.",
-        ) from cause
+    header = HEADER.pack(MAGIC, VERSION, len(message))
+    parts = [memoryview(header), memoryview(message), *(array.data for array in arrays)]
+    with closing(_Checksum(*parts)) as checksum:
+        _require_loadable(message, arrays, sum(map(len, parts)) + _CHECKSUM_BYTES)
+        with replacing(path) as file:
+            file.writelines(parts)
+            file.write(checksum.finished().digest())
 
 
-def load(path: str | os.PathLike[str]) -> Program:
-    """Read a program that `save` wrote. It is checked in full, and no code from the file runs.
-
-    Custom ops are saved by name, so define them first.
-    """
-    path = as_path(path)
+def _require_loadable(message: bytes, arrays: list[Array], size: int) -> None:
+    """Read the message back, so that a fault shows while the program is still at hand."""
+    remaining = iter(arrays)
     try:
-        with path.open("rb", buffering=0) as file:
-            content = file.read(len(MAGIC))
-            if content == MAGIC:  # any other file is refused unread
-                file.seek(0)
-                content = file.readall()
-    except (OSError, ValueError) as cause:
-        raise FileError(f"Cannot read {path}: {_reason(cause)}.", "Check the path.") from cause
-    try:
-        return decode(*_unpack(memoryview(content)))
+        limits.FILE_BYTES.check(size)
+        limits.GRAPH_BYTES.check(len(message))
+        decode(message, lambda count: next(remaining))
     except Error as error:
-        remedy = error.remedy if isinstance(error, FileError) else ""
         raise FileError(
-            f"Cannot load {path}. {error.problem}",
-            remedy or "It was not written by fl.save; save the program again.",
+            f"The program cannot be saved, since it would not load again. {error.problem}",
+            error.remedy,
         ) from error.__cause__
 
 
-def _unpack(content: memoryview) -> tuple[bytes, memoryview]:
-    if content[: len(MAGIC)] != MAGIC:
-        raise FileError("It is not a fluidnb program.", "Load a file that fl.save wrote.")
-    content, checksum = content[:-_CHECKSUM_BYTES], content[-_CHECKSUM_BYTES:]
-    if len(content) < HEADER.size or hashlib.sha256(content).digest() != checksum:
-        raise FileError(
-            "It is damaged or cut short: its checksum does not match.",
-            "Copy it again from its source, as binary, or use an earlier save.",
-        )
-    _, version, length = HEADER.unpack_from(content)
-    if version > VERSION:
-        raise FileError(
-            f"It has format version {version}, but this release reads up to version {VERSION}.",
-            "A newer fluidnb wrote it. Upgrade to load it.",
-        )
-    end = HEADER.size + length
-    if not version or end > len(content):
-        raise FileError("Its header is invalid.")
-    return bytes(content[HEADER.size : end]), content[end:]
+def load(path: str | os.PathLike[str]) -> Program:
+    """Read the program that `fl.save` wrote to `path`. Reach its variables with `.var(name)`.
+
+    Custom ops are saved by name, so define them first. The file is checked in full, and no code
+    from it runs. A damaged or invalid one is an `fl.FileError`.
+    """
+    with opened(as_path(path)) as (file, size):
+        if file.read(len(MAGIC)) != MAGIC:
+            raise FileError("It is not a fluidnb program.", "Load a file that fl.save wrote.")
+        file.seek(0)
+        with closing(_Checksum()) as checksum:
+            return _read(_Content(file, size - _CHECKSUM_BYTES, checksum))
 
 
-def _replace(path: Path, parts: Iterable[bytes | memoryview]) -> None:
-    target = Path(os.path.realpath(path))  # a symbolic link goes on pointing at the program
-    mode = None
-    with suppress(FileNotFoundError):
-        mode = target.stat().st_mode
-    if mode is not None and not stat.S_ISREG(mode):
-        raise OSError("it is a folder or a device, not a file")
-    if mode is not None and not os.access(target, os.W_OK):
-        raise OSError("the file is read-only")
-    temporary = target.with_name(f".fluidnb-{secrets.token_hex(8)}.tmp")
-    checksum = hashlib.sha256()
+def _read(content: _Content) -> Program:
+    if content.left < HEADER.size:
+        raise _damaged()
+    _, version, length = HEADER.unpack(content.read(HEADER.size).data)
+    if version == VERSION and length <= content.left:
+        limits.GRAPH_BYTES.check(length)
     try:
-        with temporary.open("xb") as file:
-            if mode is not None:
-                temporary.chmod(stat.S_IMODE(mode))
-            for part in parts:
-                checksum.update(part)
-                file.write(part)
-            file.write(checksum.digest())
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(temporary, target)
-    finally:
-        temporary.unlink(missing_ok=True)
-    with suppress(OSError):  # makes the new name durable, on the systems that can
-        folder = os.open(target.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+        if version > VERSION:
+            raise FileError(
+                f"It has format version {version}, but this release reads up to version {VERSION}.",
+                "A newer fluidnb wrote it. Upgrade to load it.",
+            )
+        require(version, "versions count from 1")
+        program = decode(content.read(length).tobytes(), content.read)
+        require(not content.left, "the arrays fill the file")
+    except Error:
+        content.verify()  # damage can look like any other fault, so it is told first
+        raise
+    content.verify()
+    return program
 
 
-def as_path(path: str | os.PathLike[str]) -> Path:
-    try:
-        return Path(os.path.expanduser(path))
-    except TypeError:
-        raise FileError(f"A path is a string or a Path, but got {type(path).__name__}.") from None
+def _damaged() -> FileError:
+    return FileError(
+        "It is damaged or cut short: its checksum does not match.",
+        "Copy it again from its source, as binary, or use an earlier save.",
+    )
 
 
-def _reason(cause: Exception) -> str:
-    return str(getattr(cause, "strerror", None) or cause)
+class _Checksum:
+    """SHA-256 in a thread of its own, since it takes as long as the reading or the writing."""
+
+    def __init__(self, *parts: memoryview) -> None:
+        self._hash = hashlib.sha256()
+        self._queue: SimpleQueue[memoryview | None] = SimpleQueue()
+        self._thread = Thread(target=self._work, daemon=True)
+        self._thread.start()
+        for part in parts:
+            self.add(part)
+
+    def _work(self) -> None:
+        while (part := self._queue.get()) is not None:
+            self._hash.update(part)
+
+    def add(self, part: memoryview) -> None:
+        self._queue.put(part)
+
+    def close(self) -> None:
+        self._queue.put(None)
+
+    def finished(self) -> hashlib._Hash:
+        self.close()
+        self._thread.join()
+        return self._hash
+
+
+class _Content:
+    """What comes before a file's checksum. It is read once, straight into the arrays."""
+
+    def __init__(self, file: BufferedReader, size: int, checksum: _Checksum) -> None:
+        self._file, self.left, self._checksum = file, size, checksum
+
+    def read(self, count: int) -> Array:
+        require(count <= self.left, "the message and the arrays fit in the file")
+        found = np.empty(count, np.uint8)
+        self.left -= count
+        for start in range(0, count, _PIECE):
+            piece = found.data[start : start + _PIECE]
+            if self._file.readinto(piece) != len(piece):
+                raise _damaged()
+            self._checksum.add(piece)
+        return found
+
+    def verify(self) -> None:
+        checksum = self._checksum.finished()
+        for start in range(0, self.left, _PIECE):  # what a failure left unread
+            checksum.update(self._file.read(min(self.left - start, _PIECE)))
+        if checksum.digest() != self._file.read(_CHECKSUM_BYTES):
+            raise _damaged()

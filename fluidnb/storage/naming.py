@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 from fluidnb.program import FileError, Source
 from fluidnb.registry import OpDef, builtin_ops, user_ops
-
-MAX_ORDER = 32
+from fluidnb.storage import limits
 
 
 class OpName(NamedTuple):
@@ -47,8 +46,7 @@ def _table(name: OpName) -> dict[str, OpDef]:
 
 
 def _definition(name: OpName) -> OpDef:
-    if name.order > MAX_ORDER:
-        raise FileError(f"It has a derivative of order {name.order}; the limit is {MAX_ORDER}.")
+    limits.ORDER.check(name.order)
     definition = _table(name)[name.name]
     for _ in range(name.order):
         definition = definition.grad_op

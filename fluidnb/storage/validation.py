@@ -25,19 +25,17 @@ from fluidnb.program import (
     Operator,
     Program,
     Scratch,
+    Shape,
     Type,
     Variable,
 )
-from fluidnb.program.program import MAX_BLOCK_DEPTH
+from fluidnb.program.dims import MAX_RANK
 from fluidnb.program.types import BOOL
 from fluidnb.registry import OpDef
 from fluidnb.registry.applying import infer
+from fluidnb.storage import limits
 
 DECLARED = ("data", "parameter", "state", "constant")
-
-# Bodies share the bodies inside them, so a small file could stand for a vast program.
-MAX_BODY_OPS = 1_000_000
-MAX_BODY_DEPTH = 64
 
 _DTYPE_NAMES = {np.dtype(code).name for code in "?bhiqBHIQefdFD"}
 
@@ -79,12 +77,11 @@ class _Validator:
         self.heights: dict[Body, int] = {}
 
     def graph(self, program: Program, depth: int = 0) -> None:
-        require(depth <= MAX_BODY_DEPTH, f"grad ops nest at most {MAX_BODY_DEPTH} deep")
+        limits.BODY_DEPTH.check(depth)
         for variable in program.variables.values():
             _check_variable(variable)
         for block in program.blocks:
             visible = block.lineage()
-            require(len(visible) <= MAX_BLOCK_DEPTH + 1, f"blocks nest {MAX_BLOCK_DEPTH} deep")
             for variable in (*block.outputs, *(v for op in block.ops for v in op.inputs)):
                 if variable.block not in visible:
                     require(False, f"`{variable.name}` is read only inside its own block")
@@ -108,8 +105,8 @@ class _Validator:
         inner = [op.body for op in body.block.walk()]
         self.inlined[body] = sum(self.inlined[b] if b else 1 for b in inner)
         self.heights[body] = 1 + max((self.heights[b] for b in inner if b), default=0)
-        require(self.inlined[body] <= MAX_BODY_OPS, f"a body has at most {MAX_BODY_OPS:,} ops")
-        require(self.heights[body] <= MAX_BODY_DEPTH, f"bodies nest {MAX_BODY_DEPTH} deep at most")
+        limits.OPS.check(self.inlined[body])  # bodies share the bodies inside them
+        limits.BODY_DEPTH.check(self.heights[body])
 
     def _operator(self, op: Operator) -> None:
         definition = op.definition
@@ -153,7 +150,7 @@ def _is_unknown(size: object) -> bool:
 
 
 def _check_variable(v: Variable) -> None:
-    sound = v.dtype.kind != "c" and v.ndim <= 64
+    sound = v.dtype.kind != "c" and v.ndim <= MAX_RANK
     sound &= all(isinstance(size, Dim) or size >= 0 for size in v.shape)
     if v.kind == "data":
         sound &= all(isinstance(s, int) or (s.is_name and not s.is_unknown) for s in v.shape)
@@ -208,8 +205,8 @@ def _check_operands(op: Operator) -> None:
         require(len(promoted) <= 1, "its inputs have one dtype")
 
 
-def _types(variables: Iterable[Variable]) -> list[Type]:
-    return [v.type for v in variables]
+def _types(variables: Iterable[Variable]) -> list[tuple[Shape, DType]]:
+    return [(v.shape, v.dtype) for v in variables]
 
 
 def _check_grad_op(op: Operator, body: Body) -> None:

@@ -316,7 +316,7 @@ EDITS = {
     "two branches": lambda m: find(m, "cond").attrs.add(name="length"),
     "lists what it captures": lambda m: find(m, "cond").inputs.pop(),
     "only grad ops have a body": lambda m: setattr(find(m, "mean"), "body", 0),
-    "nest 16 deep": nest_deeply,
+    "16 levels of loops": nest_deeply,
     "the arrays fit in the file": enlarge,
     "'object' is not a numeric dtype": lambda m: setattr(m.types[0], "dtype", "object"),
 }

@@ -7,9 +7,9 @@ import math
 import os
 import struct
 from collections.abc import Iterator
-from contextlib import contextmanager
+from io import BufferedReader
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -17,11 +17,12 @@ from google.protobuf.message import DecodeError
 from fluidnb.importers.paddle import framework_pb2 as pb
 from fluidnb.importers.paddle.description import DTYPES, Block, Declared, Model, Op
 from fluidnb.program import Array, FileError
-from fluidnb.program.program import MAX_BLOCK_DEPTH
+from fluidnb.storage import limits
+from fluidnb.storage.disk import array_of, opened
 
 _DENSE = 7
 _HOLDERS = (9, 10, 15, 17)  # feed, fetch, reader and raw: persistable, but never saved
-_MOST_AXES, _MOST_ELEMENTS, _MOST_BYTES = 16, 2**40, 2**31
+_MOST_AXES, _MOST_ELEMENTS = 16, 2**40
 # Which field holds an attribute of each type.
 _FIELDS = (
     *("i", "f", "s", "ints", "floats", "strings", "b", "bools", "block_idx", "l", "blocks_idx"),
@@ -33,21 +34,6 @@ _COPY_AGAIN = "Copy it again from its source, as binary."
 _PAIR = "Pass the parameter file that was saved with this model, in full."
 
 
-@contextmanager
-def _opened(path: Path) -> Iterator[tuple[BinaryIO, int]]:
-    """A regular file and its size. An error inside comes to name the file."""
-    try:
-        if path.exists() and not path.is_file():
-            raise FileError("It is not a file.")
-        with path.open("rb") as file:
-            yield file, os.fstat(file.fileno()).st_size
-    except (OSError, ValueError) as cause:
-        reason = getattr(cause, "strerror", None) or cause
-        raise FileError(f"Cannot read {path}: {reason}.", "Check the path.") from cause
-    except FileError as error:
-        raise FileError(f"Cannot read {path}. {error.problem}", error.remedy) from None
-
-
 def _refuse_pickle(start: bytes) -> None:
     if start[:1] == b"\x80":
         raise FileError(
@@ -57,7 +43,7 @@ def _refuse_pickle(start: bytes) -> None:
 
 
 def read_model(path: Path) -> Model:
-    with _opened(path) as (file, size):
+    with opened(path) as (file, size):
         start = file.read(64)
         _refuse_pickle(start)
         if start.startswith(b"{"):
@@ -68,13 +54,15 @@ def read_model(path: Path) -> Model:
             )
         if start.startswith(bytes(4)):
             raise FileError("It looks like a parameter file, not a model.", _ORDER)
-        if not start.startswith(b"\n") or size >= _MOST_BYTES:
+        if not start.startswith(b"\n"):
             raise FileError("It is not a Paddle model.", "Pass a .pdmodel or a __model__ file.")
+        limits.GRAPH_BYTES.check(size)
         message = pb.ProgramDesc()
         try:
             message.ParseFromString(start + file.read())
         except DecodeError:
             message.Clear()
+        limits.OPS.check(sum(len(block.ops) for block in message.blocks))
         if not message.blocks or not message.IsInitialized():
             raise FileError("It is cut short or damaged, or is not a Paddle model.", _COPY_AGAIN)
         top = _block(message, 0, set(), itertools.count(1), 0)
@@ -101,10 +89,10 @@ def _text(value: str | bytes) -> str:
 def _block(
     message: pb.ProgramDesc, index: int, used: set[int], numbers: Iterator[int], depth: int
 ) -> Block:
-    if not 0 <= index < len(message.blocks) or index in used or depth > MAX_BLOCK_DEPTH:
+    limits.NESTING.check(depth)
+    if not 0 <= index < len(message.blocks) or index in used:
         raise FileError(
-            f"It is cut short or damaged: block {index} is missing, used twice or nested too deep.",
-            _COPY_AGAIN,
+            f"It is cut short or damaged: block {index} is missing or used twice.", _COPY_AGAIN
         )
     used.add(index)
     ops = []
@@ -155,7 +143,7 @@ def read_weights(model: Model, path: Path) -> dict[str, Array]:
 
 
 def _tensors(path: Path, weights: list[Declared]) -> dict[str, Array]:
-    with _opened(path) as (file, size):
+    with opened(path) as (file, size):
         start = file.read(4)
         _refuse_pickle(start)
         if any(start):
@@ -167,7 +155,7 @@ def _tensors(path: Path, weights: list[Declared]) -> dict[str, Array]:
         return arrays
 
 
-def _tensor(file: BinaryIO, size: int, weight: Declared) -> Array:
+def _tensor(file: BufferedReader, size: int, weight: Declared) -> Array:
     def require(count: int) -> int:
         if not 0 <= count <= size - file.tell():
             raise FileError(f"It ends before the weight `{weight.name}` does.", _PAIR)
@@ -194,5 +182,7 @@ def _tensor(file: BinaryIO, size: int, weight: Declared) -> Array:
             f"place in this file holds {dtype or 'another dtype'}{desc.dims[:_MOST_AXES]}.",
             _PAIR,
         )
-    content = file.read(require(math.prod(weight.dims) * dtype.itemsize))
-    return np.frombuffer(content, dtype.newbyteorder("<")).astype(dtype).reshape(weight.dims)
+    content = np.empty(require(math.prod(weight.dims) * dtype.itemsize), np.uint8)
+    if file.readinto(content.data) != content.size:
+        raise FileError("It changed while it was being read.", _COPY_AGAIN)
+    return array_of(content, dtype).reshape(weight.dims)
