@@ -11,7 +11,7 @@ RATE = 1e-6  # so that no side fits its one batch, which would fill it with slow
 def fluidnb(weights, data, loss, train, backend="auto", builtin=False, device="cpu"):
     import fluidnb as fl
 
-    def scan(step, x, states, hidden):
+    def scan(step, x, states, hidden, lengths=None):
         if builtin:
             return fl.layers.lstm(x, hidden)[0]
 
@@ -19,10 +19,11 @@ def fluidnb(weights, data, loss, train, backend="auto", builtin=False, device="c
             h = step(x_t, h)
             return h[0], h
 
-        return fl.recurrent(cell, x, (fl.zeros(("batch", hidden)),) * states)[0]
+        return fl.recurrent(cell, x, (fl.zeros(("batch", hidden)),) * states, lengths)[0]
 
     xp = SimpleNamespace(
         **{n: getattr(fl, n) for n in ("tanh", "sigmoid", "relu", "layer_norm", "attention")},
+**{n: getattr(fl, n) for n in ("sin", "cos", "gelu", "softmax", "constant")},
         scan=scan,
         chunks=lambda x, count: fl.split(x, count, -1),
         conv=lambda x, kernel, bias: fl.conv2d(x, kernel, bias, padding=1),
@@ -31,7 +32,8 @@ def fluidnb(weights, data, loss, train, backend="auto", builtin=False, device="c
     )
     with fl.Program() as program:
         names = ("batch",) if "label" in data else ("time", "batch")
-        fed = {n: fl.data(n, (*names, *a.shape[len(names) :]), a.dtype) for n, a in data.items()}
+        fed = {
+ n: fl.data(n, (*names[-a.ndim :], *a.shape[len(names) :]), a.dtype) for n, a in data.items()}
         total = loss(xp, {n: fl.parameter(n, value=a) for n, a in weights.items()}, fed)
     if train:
         fetches = [fl.optimizer.Adam(RATE).minimize(total)]
@@ -39,6 +41,14 @@ def fluidnb(weights, data, loss, train, backend="auto", builtin=False, device="c
         fetches = [total, *(g for _, g in fl.append_backward(total) if g is not None)]
     executor = fl.Executor(device, backend, keep_on_device=True)
     return lambda: executor.run(program, data, fetches)[0]
+
+
+def _masked(xp, new, old, t, lengths):
+    """A peer's next states and output. Past a row's length, they stand still and are zero."""
+    if lengths is None:
+        return new, new[0]
+    real = (t < lengths)[:, None]
+    return tuple(xp.where(real, a, b) for a, b in zip(new, old, strict=True)), new[0] * real
 
 
 def torch(weights, data, loss, train, compiled=False, builtin=False, graph=False):
@@ -50,18 +60,19 @@ def torch(weights, data, loss, train, compiled=False, builtin=False, graph=False
     module = torch.nn.LSTM(len(weights["w"]), len(weights["u"])) if builtin else None
     parameters = list(module.parameters() if module else w.values())
 
-    def scan(step, x, states, hidden):
+    def scan(step, x, states, hidden, lengths=None):
         if module:
             return module(x)[0]
         step = torch.compile(step) if compiled else step  # the whole loop would take minutes
         h, outputs = (torch.zeros(x.shape[1], hidden),) * states, []
-        for x_t in x:
-            h = step(x_t, h)
-            outputs.append(h[0])
+        for t, x_t in enumerate(x):
+            h, output = _masked(torch, step(x_t, h), h, t, lengths)
+            outputs.append(output)
         return torch.stack(outputs)
 
     xp = SimpleNamespace(
-        **{name: getattr(torch, name) for name in ("tanh", "sigmoid", "relu")},
+        **{name: getattr(torch, name) for name in ("tanh", "sigmoid", "relu", "sin", "cos")},
+gelu=functional.gelu, softmax=lambda x: x.softmax(-1), constant=torch.as_tensor,
         scan=scan,
         chunks=lambda x, count: x.chunk(count, -1),
         layer_norm=lambda x, scale, bias: functional.layer_norm(x, scale.shape, scale, bias),
@@ -107,12 +118,12 @@ def jax(weights, data, loss, train):
     import jax
     import jax.numpy as jnp
 
-    def scan(step, x, states, hidden):
-        def cell(h, x_t):
-            h = step(x_t, h)
-            return h, h[0]
+    def scan(step, x, states, hidden, lengths=None):
+        def cell(h, inputs):
+            return _masked(jnp, step(inputs[0], h), h, inputs[1], lengths)
 
-        return jax.lax.scan(cell, (jnp.zeros((x.shape[1], hidden)),) * states, x)[1]
+        start = (jnp.zeros((x.shape[1], hidden)),) * states
+        return jax.lax.scan(cell, start, (x, jnp.arange(len(x))))[1]
 
     def pool(x):
         n, c, height, width = x.shape
@@ -122,7 +133,8 @@ def jax(weights, data, loss, train):
         return -jnp.take_along_axis(jax.nn.log_softmax(logits), labels[:, None], 1).mean()
 
     xp = SimpleNamespace(
-        **{name: getattr(jax.nn, name) for name in ("tanh", "sigmoid", "relu")},
+        **{name: getattr(jax.nn, name) for name in ("tanh", "sigmoid", "relu", "softmax")},
+sin=jnp.sin, cos=jnp.cos, constant=jnp.asarray, gelu=lambda x: jax.nn.gelu(x, approximate=False),
         scan=scan,
         chunks=lambda x, count: jnp.split(x, count, -1),
         layer_norm=lambda x, scale, bias: jax.nn.standardize(x) * scale + bias,

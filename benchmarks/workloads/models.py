@@ -3,7 +3,7 @@
 import numpy as np
 
 
-def _normal(random, *shape):
+def normal(random, *shape):
     return (random.normal(size=shape) / np.sqrt(shape[0] if len(shape) > 1 else 100)).astype(
         "float32"
     )
@@ -62,7 +62,7 @@ def cell(name, batch, features, hidden, steps=100):
     random, width = np.random.default_rng(0), gates * hidden
     shapes = {"w": (features, width), "u": (hidden, width), "b": (width,)}
     shapes |= {"gain": (width,)} if step in (_normed_lstm, _multiplicative) else {}
-    weights = {key: _normal(random, *shape) for key, shape in shapes.items()}
+    weights = {key: normal(random, *shape) for key, shape in shapes.items()}
 
     def loss(xp, w, data):
         outputs = xp.scan(lambda x, h: step(xp, w, x, h), data["x"], states, hidden)
@@ -71,8 +71,8 @@ def cell(name, batch, features, hidden, steps=100):
     return weights, {"x": random.normal(size=(steps, batch, features)).astype("float32")}, loss
 
 
-def _classifier(random, batch, features, shapes):
-    weights = {key: _normal(random, *shape) for key, shape in shapes.items()}
+def classifier(random, batch, features, shapes):
+    weights = {key: normal(random, *shape) for key, shape in shapes.items()}
     data = {"x": random.normal(size=(batch, *features)).astype("float32")}
     return weights, data | {"label": random.integers(10, size=batch)}
 
@@ -85,7 +85,7 @@ def mlp(batch, features, hidden):
         x = xp.relu(xp.relu(data["x"] @ w["w1"] + w["b1"]) @ w["w2"] + w["b2"])
         return xp.cross_entropy(x @ w["w3"] + w["b3"], data["label"])
 
-    return *_classifier(np.random.default_rng(0), batch, (features,), shapes), loss
+    return *classifier(np.random.default_rng(0), batch, (features,), shapes), loss
 
 
 def cnn(batch, side, first, second):
@@ -98,7 +98,7 @@ def cnn(batch, side, first, second):
         x = xp.pool(xp.relu(xp.conv(x, w["k2"], w["b2"])))
         return xp.cross_entropy(x.reshape(-1, flat) @ w["w"] + w["b"], data["label"])
 
-    return *_classifier(np.random.default_rng(0), batch, (1, side, side), shapes), loss
+    return *classifier(np.random.default_rng(0), batch, (1, side, side), shapes), loss
 
 
 def attention(batch, length, width, heads):
@@ -120,7 +120,7 @@ def attention(batch, length, width, heads):
         x = x + xp.relu(x @ w["up"]) @ w["down"]
         return xp.cross_entropy(x.mean(1) @ w["out"], data["label"])
 
-    return *_classifier(np.random.default_rng(0), batch, (length, width), shapes), loss
+    return *classifier(np.random.default_rng(0), batch, (length, width), shapes), loss
 
 
 MODELS = {"cell": cell, "mlp": mlp, "cnn": cnn, "attention": attention}

@@ -10,9 +10,9 @@ import time
 import numpy as np
 
 from benchmarks.harness import once
-from benchmarks.workloads import frameworks
-from benchmarks.workloads.models import MODELS
+from benchmarks.workloads import frameworks, models, others
 
+MODELS = models.MODELS | others.MODELS
 MARKS = (1, 10, 100, 1000)
 
 
@@ -67,4 +67,4 @@ if __name__ == "__main__":
     importlib.import_module(framework)
     problem = MODELS[model](*sizes)
     builder = getattr(frameworks, framework, None)
-    print(json.dumps(globals()[what](lambda: builder(*problem, model != "cell", **options))))
+    print(json.dumps(globals()[what](lambda: builder(*problem, "label" in problem[1], **options))))
