@@ -23,7 +23,7 @@ def fluidnb(weights, data, loss, train, backend="auto", builtin=False, device="c
 
     xp = SimpleNamespace(
         **{n: getattr(fl, n) for n in ("tanh", "sigmoid", "relu", "layer_norm", "attention")},
-**{n: getattr(fl, n) for n in ("sin", "cos", "gelu", "softmax", "constant")},
+        **{n: getattr(fl, n) for n in ("sin", "cos", "gelu", "softmax", "constant")},
         scan=scan,
         chunks=lambda x, count: fl.split(x, count, -1),
         conv=lambda x, kernel, bias: fl.conv2d(x, kernel, bias, padding=1),
@@ -33,7 +33,9 @@ def fluidnb(weights, data, loss, train, backend="auto", builtin=False, device="c
     with fl.Program() as program:
         names = ("batch",) if "label" in data else ("time", "batch")
         fed = {
- n: fl.data(n, (*names[-a.ndim :], *a.shape[len(names) :]), a.dtype) for n, a in data.items()}
+            n: fl.data(n, (*names[-a.ndim :], *a.shape[len(names) :]), a.dtype)
+            for n, a in data.items()
+        }
         total = loss(xp, {n: fl.parameter(n, value=a) for n, a in weights.items()}, fed)
     if train:
         fetches = [fl.optimizer.Adam(RATE).minimize(total)]
@@ -72,7 +74,9 @@ def torch(weights, data, loss, train, compiled=False, builtin=False, graph=False
 
     xp = SimpleNamespace(
         **{name: getattr(torch, name) for name in ("tanh", "sigmoid", "relu", "sin", "cos")},
-gelu=functional.gelu, softmax=lambda x: x.softmax(-1), constant=torch.as_tensor,
+        gelu=functional.gelu,
+        softmax=lambda x: x.softmax(-1),
+        constant=torch.as_tensor,
         scan=scan,
         chunks=lambda x, count: x.chunk(count, -1),
         layer_norm=lambda x, scale, bias: functional.layer_norm(x, scale.shape, scale, bias),
@@ -134,7 +138,10 @@ def jax(weights, data, loss, train):
 
     xp = SimpleNamespace(
         **{name: getattr(jax.nn, name) for name in ("tanh", "sigmoid", "relu", "softmax")},
-sin=jnp.sin, cos=jnp.cos, constant=jnp.asarray, gelu=lambda x: jax.nn.gelu(x, approximate=False),
+        sin=jnp.sin,
+        cos=jnp.cos,
+        constant=jnp.asarray,
+        gelu=lambda x: jax.nn.gelu(x, approximate=False),
         scan=scan,
         chunks=lambda x, count: jnp.split(x, count, -1),
         layer_norm=lambda x, scale, bias: jax.nn.standardize(x) * scale + bias,

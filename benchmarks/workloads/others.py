@@ -37,7 +37,11 @@ def transformer(batch, length, width, depth, words=500, heads=4):
         return xp.cross_entropy(x.reshape(-1, width) @ w["table"].T, data["label"].reshape(-1))
 
     data = {name: random.integers(words, size=(batch, length)) for name in ("x", "label")}
-    return _weights(random, shapes | {"table": (words, width), "places": (length, width)}), data, loss
+    return (
+        _weights(random, shapes | {"table": (words, width), "places": (length, width)}),
+        data,
+        loss,
+    )
 
 
 def resnet(batch, side, channels, depth):
@@ -164,5 +168,15 @@ def memory_cell(batch, features, hidden, steps=50, slots=24):
 
 MODELS = {
     build.__name__: build
-    for build in (transformer, resnet, siren, deep, recommender, uneven, ode, oscillator, memory_cell)
+    for build in (
+        transformer,
+        resnet,
+        siren,
+        deep,
+        recommender,
+        uneven,
+        ode,
+        oscillator,
+        memory_cell,
+    )
 }

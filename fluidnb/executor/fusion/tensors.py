@@ -123,12 +123,13 @@ def reshaped(shape: Shape) -> View:
 class Expr:
     """An elementwise primitive on other expressions, or a leaf such as "load" or "constant"."""
 
-    __slots__ = ("args", "dtype", "leaf", "op", "weight")
+    __slots__ = ("_refs", "args", "dtype", "leaf", "op", "weight")
 
     def __init__(self, op: str, dtype: DType, args: Sequence[Expr] = (), leaf: Any = None) -> None:
         self.op, self.dtype, self.args, self.leaf = op, dtype, tuple(args), leaf
         # About how many ops it takes. Parts that are shared count again, up to a point.
         self.weight: int = min(bool(args) + sum(arg.weight for arg in dict.fromkeys(args)), 200)
+        self._refs: list[Ref] | None = None
 
     def nodes(self, seen: set[Expr] | None = None) -> Iterator[Expr]:
         """Each distinct part, after the parts that it reads."""
@@ -140,8 +141,10 @@ class Expr:
             yield self
 
     def refs(self) -> list[Ref]:
-        found = [node.leaf for node in self.nodes() if node.op == "load"]
-        return found + [ref.indirect for ref in found if ref.indirect]
+        if self._refs is None:
+            found = [node.leaf for node in self.nodes() if node.op == "load"]
+            self._refs = found + [ref.indirect for ref in found if ref.indirect]
+        return self._refs
 
     def viewed(self, view: View) -> Expr | None:
         new: dict[Expr, Expr] = {}

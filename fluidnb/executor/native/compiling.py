@@ -25,7 +25,7 @@ def compile_regions(block: Block, sizes: Mapping[str, int]) -> None:
     if regions:
         library = Library(module, target)
         for region in regions:
-            region.link(library)
+            region.library = library
 
 
 def emit_regions(
@@ -54,6 +54,6 @@ def emit_regions(
         if op.definition is REGION:
             own = sizes_of(op, sizes)
             plan = schedule(op, own, target.panel)
-            regions.append(Region(plan, f"region{len(regions)}", module, target, own, scratch))
+            regions.append(Region(plan, module, target, own, scratch))
             op.attrs["run"] = regions[-1]
     return module, regions

@@ -1,13 +1,13 @@
 """What compiled code knows at run time, and how it finds it.
 
 A call passes one tuple of NumPy arrays: (table, control, counter, scratch, *inputs, *outputs).
-The table holds every size, stride and scratch offset, worked out in Python for the run's named
-sizes. So the code is the same for every batch size and sequence length.
+Each kernel also gets its own slots of the table. They hold its sizes and strides, worked out in
+Python for the run's named sizes, and say where its buffers are. So the code is the same for every
+batch size and sequence length, and for every layer of one shape.
 """
 
 from __future__ import annotations
 
-from collections.abc import Hashable
 from typing import Any
 
 from fluidnb.executor.fusion.tensors import Buffer
@@ -18,32 +18,36 @@ TABLE, CONTROL, COUNTER, SCRATCH, ARRAYS = range(5)
 STOP = 0  # in the control array: set when an index is out of range, or on Ctrl-C
 
 
-def array_data(arrays: Value, place: int) -> Value:
+def array_data(arrays: Value, place: int | Value) -> Value:
     """Where the elements are of an array in a Python tuple. Both follow their object's header."""
-    array = arrays.at(BYTE, tuple.__basicsize__ + 8 * place).load(POINTER)
+    array = arrays.at(BYTE, tuple.__basicsize__).at(POINTER, place).load(POINTER)
     return array.at(BYTE, object.__basicsize__).load(POINTER)
 
 
-class Frame:
-    """One function's view of the call. Each thing is fetched once, at the function's entry."""
+def is_stopped(control: Value) -> Value:
+    return control.function.emit(f"load atomic i64, {control} monotonic, align 8", I64).differs(0)
 
-    def __init__(self, function: Function, slots: dict[Any, int]) -> None:
-        self.function, self._slots = function, slots
-        self._fetched: dict[Hashable, Value] = {}
+
+class Frame:
+    """A kernel's view of the call. Each thing is fetched once, at the function's entry."""
+
+    def __init__(self, function: Function) -> None:
+        self.function = function
+        self.slots: dict[Size | Buffer, Value] = {}  # what the table must hold for it, in order
+        self._fetched: dict[int | Buffer, Value] = {}
         self.times: dict[int, Value] = {}  # each open loop's time index, by depth
 
     def array(self, place: int) -> Value:
-        if (key := ("array", place)) not in self._fetched:
+        if place not in self._fetched:
             with self.function.at_entry():
-                self._fetched[key] = array_data(self.function.arguments[0], place)
-        return self._fetched[key]
+                self._fetched[place] = array_data(self.function.arguments[0], place)
+        return self._fetched[place]
 
-    def _entry(self, key: Hashable) -> Value:
-        if key not in self._fetched:
-            table, slot = self.array(TABLE), self._slots.setdefault(key, len(self._slots))
+    def _entry(self, key: Size | Buffer) -> Value:
+        if key not in self.slots:
             with self.function.at_entry():
-                self._fetched[key] = table.at(I64, slot).load(I64)
-        return self._fetched[key]
+                self.slots[key] = self.function.arguments[1].at(I64, len(self.slots)).load(I64)
+        return self.slots[key]
 
     def size(self, size: Size) -> Any:
         """A number if it is fixed, else a value."""
@@ -53,17 +57,14 @@ class Frame:
         return self.function.matched(self.size(size))[0]
 
     def start_of(self, buffer: Buffer) -> Value:
-        if buffer.argument is not None:
-            return self.array(ARRAYS + buffer.argument)
-        if (key := ("start", buffer)) not in self._fetched:
-            scratch, offset = self.array(SCRATCH), self._entry(buffer)
+        """Its slot has an offset in the scratch memory, or else its place in the tuple."""
+        if buffer not in self._fetched:
+            arrays, slot = self.function.arguments[0], self._entry(buffer)
+            scratch = self.array(SCRATCH) if buffer.argument is None else None
             with self.function.at_entry():
-                self._fetched[key] = scratch.at(BYTE, offset)
-        return self._fetched[key]
-
-    def is_stopped(self) -> Value:
-        flag = self.function.emit(f"load atomic i64, {self.array(CONTROL)} monotonic, align 8", I64)
-        return flag.differs(0)
+                start = scratch.at(BYTE, slot) if scratch else array_data(arrays, slot)
+            self._fetched[buffer] = start
+        return self._fetched[buffer]
 
     def stop(self) -> None:
         self.function.line(f"store atomic i64 1, {self.array(CONTROL)} monotonic, align 8")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import hashlib
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -185,22 +186,26 @@ class Iteration:
 
 @dataclass
 class Module:
-    definitions: list[str] = field(default_factory=list)
+    definitions: dict[str, str] = field(default_factory=dict)  # each function's text, by name
     declarations: dict[str, str] = field(default_factory=dict)
-    defined: set[str] = field(default_factory=set)
 
     def __str__(self) -> str:
-        declared = [text for name, text in self.declarations.items() if name not in self.defined]
-        return "\n".join([*declared, *self.definitions])
+        lines = [text for name, text in self.declarations.items() if name not in self.definitions]
+        lines += [f"define void @{name}{text}" for name, text in self.definitions.items()]
+        return "\n".join(lines)
 
     @contextmanager
     def function(self, name: str, *kinds: Kind) -> Iterator[Function]:
         function = Function(self, kinds)
         yield function
-        parameters = ", ".join(map(str, function.arguments))
-        body = "\n".join(["entry:", *function.entry, *function.lines, "ret void"])
-        self.definitions.append(f"define void @{name}({parameters}) #0 {{\n{body}\n}}")
-        self.defined.add(name)
+        self.definitions[name] = str(function)
+
+    def share(self, function: Function) -> str:
+        """Define a function under a name made from its text, so that equal ones compile once."""
+        text = str(function)
+        name = f"f{hashlib.sha256(text.encode()).hexdigest()[:32]}"
+        self.definitions[name] = text
+        return name
 
 
 class Function:
@@ -211,6 +216,10 @@ class Function:
         self.lines: list[str] = []
         self._count = 0
         self._label = "entry"
+
+    def __str__(self) -> str:
+        body = "\n".join(["entry:", *self.entry, *self.lines, "ret void"])
+        return f"({', '.join(map(str, self.arguments))}) #0 {{\n{body}\n}}"
 
     def line(self, text: str) -> None:
         self.lines.append(text)

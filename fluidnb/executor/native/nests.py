@@ -12,7 +12,7 @@ import numpy as np
 from fluidnb.executor.fusion.kernels import Kernel, Map, Product, Reduce, Repeat
 from fluidnb.executor.fusion.nesting import group_axes, identity_of
 from fluidnb.executor.fusion.tensors import Expr, Ref
-from fluidnb.executor.native.frame import Frame
+from fluidnb.executor.native.frame import CONTROL, Frame, is_stopped
 from fluidnb.executor.native.functions import FUNCTIONS
 from fluidnb.executor.native.ir import I64, POINTER, Kind, Value
 from fluidnb.executor.native.lanes import Axis, Indices, Row, offset_of
@@ -53,7 +53,7 @@ class Emitter:
             kind = Kind.of(loop.limit.buffer.dtype)
             count = count.call("smin", self._pointer(loop.limit, {}).load(kind).to(I64))
         with self.f.loop(0, count) as step:
-            self.f.return_if(frame.is_stopped())
+            self.f.return_if(is_stopped(frame.array(CONTROL)))
             frame.times[loop.depth] = count - 1 - step.index if loop.reverse else step.index
             for kernel in loop.body:
                 self.kernel(kernel, span)

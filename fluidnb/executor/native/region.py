@@ -14,8 +14,8 @@ from fluidnb.executor.fusion.placing import place_buffers
 from fluidnb.executor.fusion.regions import Schedule
 from fluidnb.executor.fusion.tensors import Buffer
 from fluidnb.executor.native import threads
-from fluidnb.executor.native.frame import CONTROL, COUNTER, STOP, Frame
-from fluidnb.executor.native.ir import I64, POINTER, Module
+from fluidnb.executor.native.frame import ARRAYS, CONTROL, STOP, Frame
+from fluidnb.executor.native.ir import I64, POINTER, Function, Module
 from fluidnb.executor.native.nests import Emitter
 from fluidnb.executor.native.scratch import LINE, Scratch
 from fluidnb.executor.native.target import Library, Target
@@ -28,7 +28,7 @@ from fluidnb.program.dims import evaluate
 _SHARE_KERNEL = 4_000  # give threads a piece each
 _WAKE_THREADS = 100_000
 _WAIT_IN_PYTHON = 100_000_000  # where Ctrl-C can reach
-_KERNELS_PER_PHASE = 16
+_KERNELS_PER_PHASE = 16  # so that a profile can tell them apart
 
 
 def _cost(kernel: Kernel, size: Callable[[Size], int]) -> float:
@@ -78,37 +78,34 @@ class _Layout(NamedTuple):
 
 
 class Region:
+    library: Library  # set once the module is compiled
+
     def __init__(
         self,
         schedule: Schedule,
-        name: str,
         module: Module,
         target: Target,
         sizes: Mapping[str, int],
         scratch: Scratch,
     ) -> None:
-        """Adds the region's functions to `module`; `link` then says where they are."""
+        """Adds the region's functions to `module`."""
         self.schedule, self._scratch, self._run = schedule, scratch, threads.driver(target)
         self._names = list(sizes)
         typical = functools.partial(evaluate, sizes={n: max(s, 2) for n, s in sizes.items()})
         self.phases = _phases(schedule.kernels, typical)
-        self._slots: dict[Any, int] = {"phases": 0, "phase count": 1}
-        self._functions = [f"{name}_{place}" for place in range(len(self.phases))]
-        for function, phase in zip(self._functions, self.phases, strict=True):
-            with module.function(function, POINTER, I64, I64) as f:
-                frame, (_, piece, pieces), span = Frame(f, self._slots), f.arguments, None
-                if phase.extent is not None:
-                    extent = frame.value(phase.extent)
-                    span = extent * piece // pieces, extent * (piece + 1) // pieces
-                for kernel in phase.kernels:
-                    Emitter(frame, target, typical).kernel(kernel, span)
+        self._calls: dict[Kernel, tuple[str, list[Size | Buffer]]] = {}  # a function, its slots
+        for kernels, extent in self.phases:
+            for kernel in kernels:
+                function = Function(module, (POINTER, POINTER, I64, I64))
+                frame, (piece, pieces), span = Frame(function), function.arguments[2:], None
+                if extent is not None:
+                    length = frame.value(extent)
+                    span = length * piece // pieces, length * (piece + 1) // pieces
+                Emitter(frame, target, typical).kernel(kernel, span)
+                self._calls[kernel] = module.share(function), [*frame.slots]
         self.after_phase: Callable[[list[Operator]], None] | None = None  # for profiling
         self._layouts = functools.lru_cache(64)(self._layout)
         self._control_size = threads.LINE * (len(self.phases) + 1)
-
-    def link(self, library: Library) -> None:
-        self.library = library
-        self._addresses = [library.addresses[name] for name in self._functions]
 
     def _layout(self, *values: int) -> _Layout | None:
         sizes = dict(zip(self._names, values, strict=True))
@@ -117,8 +114,6 @@ class Region:
         if not schedule.fits(size):
             return None
         offsets, total = place_buffers(schedule.kernels, size, LINE)
-        table = [len(self._slots), len(self.phases)]
-        table += [offsets[k] if isinstance(k, Buffer) else size(k) for k in [*self._slots][2:]]
         costs = [sum(_cost(kernel, size) for kernel in phase.kernels) for phase in self.phases]
         pieces = [
             1 if extent is None else min(size(extent), int(2 * cost / _SHARE_KERNEL) + 1)
@@ -126,10 +121,30 @@ class Region:
         ]
         shared = sum(cost for cost, count in zip(costs, pieces, strict=True) if count > 1)
         most = min(threads.thread_count(), max(pieces)) if shared > _WAKE_THREADS else 1
-        for address, count in zip(self._addresses, pieces, strict=True):
-            table += [address, min(count, most)]
+        table = self._table([min(count, most) for count in pieces], offsets, size)
         outputs = [(evaluate(v.shape, sizes), v.dtype) for v in schedule.outputs]
-        return _Layout(np.array(table, np.int64), total, outputs, sum(costs), most - 1)
+        return _Layout(table, total, outputs, sum(costs), most - 1)
+
+    def _table(
+        self, pieces: Sequence[int], offsets: Mapping[Buffer, int], size: Callable[[Size], int]
+    ) -> Array:
+        """The phases, their calls, and each call's slots, as `threads.driver` reads them."""
+
+        def slot(key: Size | Buffer) -> int:
+            if not isinstance(key, Buffer):
+                return size(key)
+            return offsets[key] if key.argument is None else ARRAYS + key.argument
+
+        head, calls, slots = [0, len(self.phases)], list[int](), list[int]()
+        calls_at = 2 + 3 * len(self.phases)
+        slots_at = calls_at + 2 * len(self._calls)
+        for (kernels, _), count in zip(self.phases, pieces, strict=True):
+            start = calls_at + len(calls)
+            head += [count, start, start + 2 * len(kernels)]
+            for name, keys in map(self._calls.__getitem__, kernels):
+                calls += [self.library.addresses[name], slots_at + len(slots)]
+                slots += map(slot, keys)
+        return np.array(head + calls + slots, np.int64)
 
     def __call__(
         self, sizes: Mapping[str, int], counter: tuple[int, ...], *inputs: Any
@@ -184,9 +199,7 @@ class Region:
         self, layout: _Layout, arrays: tuple[Any, ...], after: Callable[[list[Operator]], None]
     ) -> None:
         for place, phase in enumerate(self.phases):
-            table, control = layout.table.copy(), np.zeros_like(arrays[CONTROL])
-            table[:2] = table[0] + 2 * place, 1
-            self._launch(layout, (table, control, *arrays[COUNTER:]))
+            table = layout.table.copy()  # a late helper may still be reading the last one
+            table[:2] = place, place + 1
+            self._launch(layout, (table, *arrays[CONTROL:]))
             after([op for kernel in innermost(phase.kernels) for op in kernel.ops])
-            if control[STOP]:
-                raise LeaveToNumpy

@@ -68,6 +68,6 @@ class Library:
         context = llvm.create_context()  # a shared one would keep every module's constants
         engine = llvm.create_mcjit_compiler(target.parse(module, context), target.machine())
         engine.finalize_object()
-        self.addresses = {name: engine.get_function_address(name) for name in module.defined}
+        self.addresses = {name: engine.get_function_address(name) for name in module.definitions}
         # The collector could free the two in either order. At exit, workers may still be running.
         weakref.finalize(self, lambda: (engine.close(), context.close())).atexit = False

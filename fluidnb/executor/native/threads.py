@@ -13,7 +13,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from fluidnb.executor.native.frame import CONTROL, TABLE, Frame
+from fluidnb.executor.native.frame import CONTROL, TABLE, array_data, is_stopped
 from fluidnb.executor.native.ir import I32, I64, POINTER, Module
 from fluidnb.executor.native.target import Library, Target
 
@@ -30,35 +30,38 @@ def thread_count() -> int:
 
 
 def driver_module() -> Module:
-    """`run(arrays)`. The table's first two slots locate its (function, pieces) pairs."""
+    """`run(arrays)`. The table starts with the range of phases to run, and then has each phase's
+    (pieces, start, stop). From start to stop are its calls: (function, where its slots start).
+    """
     if sys.platform == "win32":
         give_way: Any = ctypes.windll.kernel32.SwitchToThread
     else:
         give_way = ctypes.CDLL(None).sched_yield
     module, forever = Module(), 2**62
-    with module.function("wait", POINTER, I64, POINTER) as f, f.loop(0, forever) as spin:
-        done, pieces, control = f.arguments
+    with module.function("wait", POINTER, I64) as f, f.loop(0, forever) as spin:
+        done, pieces = f.arguments
         f.return_if(f.emit(f"load atomic i64, {done} acquire, align 8", I64) >= pieces)
         with f.when(spin.index > _SPINS):
             address = f.constant(I64, ctypes.cast(give_way, ctypes.c_void_p).value)
             f.call(address.convert("inttoptr", POINTER), [], I32)
-    with module.function("take_part", POINTER, POINTER, I64, POINTER) as f, f.loop(0, forever):
-        arrays, phase, pieces, counters = f.arguments
-        piece = f.emit(f"atomicrmw add {counters}, i64 1 monotonic", I64)
-        f.return_if(piece >= pieces)
-        with f.when(~Frame(f, {}).is_stopped()):
-            f.call(phase, [arrays, piece, pieces])
-        f.emit(f"atomicrmw add {counters.at(I64, 1)}, i64 1 release", I64)
+    with module.function("take_part", POINTER, POINTER, POINTER) as f:
+        arrays, phase, counters = f.arguments
+        table, control = array_data(arrays, TABLE), array_data(arrays, CONTROL)
+        pieces, start, stop = (phase.at(I64, i).load(I64) for i in range(3))
+        with f.loop(0, forever):
+            piece = f.emit(f"atomicrmw add {counters}, i64 1 monotonic", I64)
+            f.return_if(piece >= pieces)
+            with f.loop(start, stop, 2) as i, f.when(~is_stopped(control)):
+                slots = table.at(I64, table.at(I64, i.index + 1).load(I64))
+                f.call(table.at(I64, i.index).load(POINTER), [arrays, slots, piece, pieces])
+            f.emit(f"atomicrmw add {counters.at(I64, 1)}, i64 1 release", I64)
     with module.function("run", POINTER) as f:
-        frame = Frame(f, {})
-        table, control = frame.array(TABLE), frame.array(CONTROL)
-        phases = table.at(I64, table.load(I64))
-        with f.loop(0, table.at(I64, 1).load(I64)) as i:
-            phase = phases.at(I64, i.index * 2).load(POINTER)
-            pieces = phases.at(I64, i.index * 2 + 1).load(I64)
-            counters = control.at(I64, (i.index + 1) * LINE)
-            f.call("take_part", [f.arguments[0], phase, pieces, counters])
-            f.call("wait", [counters.at(I64, 1), pieces, control])
+        (arrays,) = f.arguments
+        table, control = array_data(arrays, TABLE), array_data(arrays, CONTROL)
+        with f.loop(table.load(I64), table.at(I64, 1).load(I64)) as i:
+            phase, counters = table.at(I64, i.index * 3 + 2), control.at(I64, (i.index + 1) * LINE)
+            f.call("take_part", [arrays, phase, counters])
+            f.call("wait", [counters.at(I64, 1), phase.load(I64)])
     return module
 
 
