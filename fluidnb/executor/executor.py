@@ -14,7 +14,7 @@ from fluidnb.executor.inspection import Profile, lowered_program, profile
 from fluidnb.executor.lowering import Options
 from fluidnb.executor.plan import Plan, needed_ops
 from fluidnb.executor.runtime import LeaveToNumpy
-from fluidnb.executor.tiering import can_compile, count_work, has_compiler, is_hot
+from fluidnb.executor.tiering import can_compile, count_work, has_compiler, is_hot, try_compiling
 from fluidnb.ops.shapes import require_choice, require_flag
 from fluidnb.program import Array, DeviceError, FeedError, Program, Variable
 from fluidnb.program.program import require_visible
@@ -61,13 +61,14 @@ class Executor:
         if self._device.number is not None:
             return self._run_on_gpu(plan, feed)
         fed = read_feed(program, feed)
-        if self.backend == "compiled" or (self.backend == "auto" and is_hot(plan)):
+        auto = self.backend == "auto"
+        if self.backend == "compiled" or (auto and is_hot(plan) and try_compiling(plan, fed)):
             try:
                 return self._run(plan, fed, plan.compiled(fed))
             except LeaveToNumpy:
                 pass
         results = self._run(plan, fed, plan.function)
-        if self.backend == "auto":
+        if auto:
             count_work(plan, fed)
         return results
 

@@ -67,6 +67,7 @@ class Plan:
             op.definition.primitive and op.definition.is_random for op in lowered_ops
         )
         self.work = 0.0  # that NumPy has done for it, in estimated nanoseconds
+        self.compiler_failed = False
         self._compiled: Function | None = None
         self._for_gpu: dict[tuple[int, ...], Function] = {}
         self._lock = threading.Lock()

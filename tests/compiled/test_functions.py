@@ -8,7 +8,7 @@ from fluidnb.executor.native.functions import BY_ELEMENT, FUNCTIONS
 from tests.compiled.support import LESSER, NUMPY, native
 
 EXACT = {
-    **{name: getattr(np, name) for name in ("exp", "expm1", "log", "log1p", "tanh")},
+    **{name: getattr(np, name) for name in ("exp", "expm1", "log", "log1p", "tanh", "sin", "cos")},
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
 }
 SPECIAL = [0, -0.0, 1, -1, 0.5, -2.5, 3, np.inf, -np.inf, np.nan]
@@ -20,7 +20,8 @@ def whole_range(dtype):
     info = np.finfo(dtype)
     anywhere = np.frombuffer(random.bytes(100_000 * info.bits // 8), dtype)
     bending = np.linspace(-1.2, 1.2, 50_001) * np.log(info.max)
-    parts = anywhere[np.isfinite(anywhere)], bending, random.normal(size=50_000), SPECIAL
+    zeros = np.arange(0, 700_000, 7) * (np.pi / 2)  # of the sine and the cosine
+    parts = anywhere[np.isfinite(anywhere)], bending, zeros, random.normal(size=50_000), SPECIAL
     return np.concatenate([np.asarray(part, dtype) for part in parts])
 
 

@@ -63,6 +63,34 @@ def test_a_hot_program_is_compiled_once_for_all_sizes(compilations):
     assert len(compilations) == 1
 
 
+def test_a_failing_compiler_leaves_the_program_on_numpy(monkeypatch):
+    def fail(*args):
+        raise OSError("no executable memory")
+
+    monkeypatch.setattr(compiling, "compile_regions", fail)
+    program, loss = rnn()
+    fetches, feed = with_gradients(loss), {"x": normal(2000, 2, 3)}
+    with pytest.warns(RuntimeWarning, match="stays on NumPy.*no executable memory") as warned:
+        losses = {float(fl.Executor().run(program, feed, fetches)[0]) for _ in range(16)}
+    assert len(losses) == len(warned) == 1
+    with pytest.raises(OSError, match="no executable memory"):
+        COMPILED.run(program, feed, fetches)
+
+
+def test_layers_of_one_shape_share_their_code():
+    def functions(depth):
+        with fl.Program() as program:
+            h = fl.data("x", ("batch", 5))
+            for _ in range(depth):
+                h = fl.layers.fc(h, 5, "tanh")
+        fetches, feed = with_gradients(fl.mean(h)), {"x": normal(3, 5)}
+        assert_same(program, feed, fetches)
+        block = COMPILED.plan(program, fetches).fused(read_feed(program, feed))
+        return len(block.ops[0].attrs["run"].library.addresses)
+
+    assert functions(4) == functions(30)
+
+
 def test_training_gives_the_same_numbers_across_a_save(tmp_path, compilations):
     def losses(program, count):
         feed = {"x": normal(1000, 2, 3)}

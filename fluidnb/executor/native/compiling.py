@@ -12,7 +12,9 @@ from fluidnb.executor.native.target import Library, Target, host
 from fluidnb.program import Block, Operator
 
 _LARGE = 4096  # elements
-_FOR_BLAS = 2**31  # multiply-adds in one product
+# Multiply-adds in one product, by vector width. With wide vectors our tiles come near BLAS's rate,
+# and a product must be long to make up for BLAS's threads, which spin on after it against ours.
+_FOR_BLAS = {128: 2**31, 256: 2**34, 512: 2**34}
 
 
 def compile_regions(block: Block, sizes: Mapping[str, int]) -> None:
@@ -41,7 +43,7 @@ def emit_regions(
             return all(map(compiles, op.blocks[0].ops))
         floats = op.outputs[0].is_float
         if op.type == "matmul":
-            return floats and multiply_adds(op, sizes) < _FOR_BLAS
+            return floats and multiply_adds(op, sizes) < _FOR_BLAS[target.vector_bits]
         if op.type in BY_ELEMENT:
             return floats and not is_large(op)
         if op.type in INTEGERS_ONLY:

@@ -1,14 +1,17 @@
 """Each elementwise primitive on vectors. NaN and Inf come out where NumPy gives them."""
 
+import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import Any
 
-from fluidnb.executor.native.ir import FLAG, Kind, Value
+from fluidnb.executor.native.ir import FLAG, I64, Kind, Value
 
 _LN2 = Fraction("0.693147180559945309417232121458176568")
+_ROUNDER = 1.5 * 2**52  # adding it rounds a float64 to a whole number, in the lowest bits
+_HALF_PI = Fraction("1.57079632679489661923132169163975144209858469968755291")
 
 
 def _layout(x: Value) -> tuple[int, int]:
@@ -16,11 +19,14 @@ def _layout(x: Value) -> tuple[int, int]:
     return (23, 127) if x.kind.bits == 32 else (52, 1023)
 
 
-def _ln2_parts(x: Value) -> tuple[float, float]:
-    """ln 2 as a short part, whose multiples are exact, and the rest."""
-    scale = 2 ** (_layout(x)[0] - 12)
-    high = Fraction(round(_LN2 * scale), scale)
-    return float(high), float(_LN2 - high)
+def _parts(number: Fraction, bits: int, count: int = 2) -> list[float]:
+    """A number as a sum of short parts, whose multiples are exact, and the rest."""
+    heads = [Fraction(round(number * 2 ** (bits * i)), 2 ** (bits * i)) for i in range(1, count)]
+    return [float(b - a) for a, b in itertools.pairwise([Fraction(), *heads, number])]
+
+
+def _ln2_parts(x: Value) -> list[float]:
+    return _parts(_LN2, _layout(x)[0] - 12)
 
 
 def _as_integer(x: Value) -> Value:
@@ -102,6 +108,31 @@ def log1p(x: Value) -> Value:
     return u.equals(1).select(x, log(u) + lost.equals(lost).select(lost, 0))
 
 
+def _sine(name: str, quarter_turns: int) -> Callable[[Value], Value]:
+    """sin(x), this many quarter turns further on."""
+
+    def function(x: Value) -> Value:
+        narrow, wide = x.kind.bits == 32, x.to(Kind("f", 64))
+        shifted = wide.call("fmuladd", float(1 / _HALF_PI), _ROUNDER)
+        for part in _parts(_HALF_PI, 32, 2 if narrow else 4):
+            wide = (shifted - _ROUNDER).call("fmuladd", -part, wide)
+        r, turns = wide.to(x.kind), _as_integer(shifted).to(Kind("i", x.kind.bits)) + quarter_turns
+        series = [(-1) ** (k // 2) / math.factorial(k) for k in range(2, 11 if narrow else 18)]
+        square = r * r
+        sine = (r * square).call("fmuladd", _polynomial(square, series[1::2]), r)
+        cosine = square.call("fmuladd", _polynomial(square, series[::2]), 1)
+        result = (turns & 1).equals(0).select(sine, cosine)
+        result = (turns & 2).equals(0).select(result, -result)
+        result = result if quarter_turns else x.equals(0).select(x, result)
+        # The parts of pi serve only so far. The C library has the rest, in a loop of 0 or 1 turns.
+        far = x.call("fabs") > 2**20
+        with x.function.loop(0, far.any().to(I64), carried=[result]) as rare:
+            rare.values = [far.select(x.call(name), result)]
+        return rare.values[0]
+
+    return function
+
+
 def maximum(a: Value, b: Value) -> Value:
     return _or_nan(a, a > b).select(a, b)
 
@@ -140,7 +171,7 @@ def _intrinsic(name: str) -> Callable[..., Value]:
 
 # LLVM leaves these to the C library, one element at a time.
 BY_ELEMENT = {
-    **{name: _intrinsic(name) for name in ("sin", "cos", "tan", "sinh", "cosh", "log2", "log10")},
+    **{name: _intrinsic(name) for name in ("tan", "sinh", "cosh", "log2", "log10")},
     **{f"arc{name}": _intrinsic(f"a{name}") for name in ("sin", "cos", "tan", "tan2")},
     "power": _intrinsic("pow"),
 }
@@ -153,6 +184,8 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     **INTEGERS_ONLY,
     **{name: _intrinsic(name) for name in ("sqrt", "floor", "ceil", "rint")},
     **{f.__name__: f for f in (exp, expm1, tanh, log, log1p, maximum, minimum)},
+    "sin": _sine("sin", 0),
+    "cos": _sine("cos", 1),
     "add": lambda a, b: a | b if a.kind == FLAG else a + b,
     "subtract": operator.sub,
     "multiply": operator.mul,

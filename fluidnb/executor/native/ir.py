@@ -130,6 +130,11 @@ class Value:
         kind, lanes = operands[0].kind, operands[0].lanes
         return self.function.call(f"llvm.{intrinsic}.{kind.suffix(lanes)}", operands, kind, lanes)
 
+    def any(self) -> Value:
+        """Whether a flag is set in some lane."""
+        name = f"llvm.vector.reduce.or.{FLAG.suffix(self.lanes)}"
+        return self if self.lanes == 1 else self.function.call(name, [self], FLAG)
+
     def select(self, a: Any, b: Any) -> Value:
         a, b = self.function.matched(a, b, lanes=self.lanes)
         return self.function.emit(f"select {self}, {a}, {b}", a.kind, a.lanes)
@@ -169,6 +174,11 @@ class Value:
         function.call(
             f"{name}.{POINTER.suffix(self.lanes)}", [value, self, function.constant(I32, 1), mask]
         )
+
+    def prefetch(self) -> None:
+        """Ask for the cache line at this address. It need not exist."""
+        function = self.function
+        function.call("llvm.prefetch.p0", [self, *(function.constant(I32, n) for n in (0, 3, 1))])
 
     def shuffle(self, other: Value, places: Sequence[int]) -> Value:
         order = ", ".join(f"i32 {place}" for place in places)

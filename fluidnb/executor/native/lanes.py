@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from fluidnb.executor.fusion.tensors import Expr, Ref
 from fluidnb.executor.native.frame import COUNTER, Frame
 from fluidnb.executor.native.functions import FUNCTIONS
-from fluidnb.executor.native.ir import FLAG, I64, Kind, Value
+from fluidnb.executor.native.ir import I64, Kind, Value
 from fluidnb.program import Size
 
 
@@ -106,9 +106,7 @@ class Lanes:
     def _checked(self, index: Value, low: Value, size: Value) -> Value:
         wrong = (index < low) | (index >= size)
         seen = wrong & self.mask if self.mask and wrong.lanes > 1 else wrong
-        if seen.lanes > 1:
-            seen = self.f.call(f"llvm.vector.reduce.or.{FLAG.suffix(seen.lanes)}", [seen], FLAG)
-        with self.f.when(seen):
+        with self.f.when(seen.any()):
             self.frame.stop()
         return wrong.select(0, (index < 0).select(index + size, index))
 

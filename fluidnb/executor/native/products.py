@@ -14,6 +14,7 @@ _ROWS = (6, 4, 2, 1)  # the tiles' heights
 _DEPTH = 256  # of a packed panel, so that it stays in the second-level cache
 _ROWS_PER_PANEL = 384
 _ROWS_WITHOUT_PACKING = 36
+_ROWS_AHEAD = 12
 
 
 @functools.cache
@@ -42,6 +43,10 @@ def _tile(module: Module, kind: Kind, lanes: int, rows: int, vectors: int) -> No
         columns, depth, start, a, a_row, a_depth, b, b_depth, c, c_row = f.arguments
         zero = f.constant(kind, 0).widened(lanes)
         starts = [a.at(kind, a_row * i) for i in range(rows)]
+        lines = [c.at(kind, c_row * i) for i in range(rows)]
+        places = [line.at(kind, j * lanes) for line in lines for j in range(vectors)]
+        for place in places:
+            place.prefetch()
         with f.loop(0, depth, carried=[zero] * (rows * vectors)) as k:
             line, along = b.at(kind, k.index * b_depth), k.index * a_depth
             right = [line.at(kind, j * lanes).load(kind, lanes) for j in range(vectors)]
@@ -51,8 +56,6 @@ def _tile(module: Module, kind: Kind, lanes: int, rows: int, vectors: int) -> No
                     k.values[i * vectors + j] = left.call(
                         "fmuladd", right[j], k.values[i * vectors + j]
                     )
-        lines = [c.at(kind, c_row * i) for i in range(rows)]
-        places = [line.at(kind, j * lanes) for line in lines for j in range(vectors)]
         # Only the last vector can be partly past the edge. Later depth blocks add to the first.
         edge = f.first_lanes(columns - (vectors - 1) * lanes, lanes)
         masks = [edge if j == vectors - 1 else None for _ in lines for j in range(vectors)]
@@ -79,13 +82,18 @@ def _pack(module: Module, kind: Kind, lanes: int, width: int) -> None:
     """Copy up to `width` columns of b into rows of that width."""
     with module.function("pack", I64, I64, POINTER, I64, I64, POINTER) as f:
         columns, depth, b, b_depth, b_column, panel = f.arguments
+        # Whole rows are read together, and asked for ahead: each may be on a page of its own.
+        by_rows, by_columns = b_column.equals(1), b_depth.equals(1) & b_column.differs(1)
+        masks = {j: f.first_lanes(columns - j, lanes) for j in range(0, width, lanes)}
+        with f.when(by_rows), f.loop(0, depth) as k:
+            source, target = b.at(kind, k.index * b_depth), panel.at(kind, k.index * width)
+            ahead = source.at(kind, b_depth * _ROWS_AHEAD)
+            for start, mask in masks.items():
+                ahead.at(kind, start).prefetch()
+                target.at(kind, start).store(source.at(kind, start).load(kind, lanes, mask))
         with f.loop(0, columns, lanes) as j:
             source, target = b.at(kind, j.index * b_column), panel.at(kind, j.index)
             mask = f.first_lanes(columns - j.index, lanes)
-            by_rows, by_columns = b_column.equals(1), b_depth.equals(1) & b_column.differs(1)
-            with f.when(by_rows), f.loop(0, depth) as k:
-                row = source.at(kind, k.index * b_depth).load(kind, lanes, mask)
-                target.at(kind, k.index * width).store(row)
             with f.when(by_columns), f.loop(0, depth, lanes) as k:
                 deep, last = f.first_lanes(depth - k.index, lanes), columns - j.index - 1
                 lines = [
