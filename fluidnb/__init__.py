@@ -1,8 +1,18 @@
-"""Build computation graphs, generate their backward passes, and debug their gradients."""
+"""Build computation graphs, generate their backward passes, and debug their gradients.
 
-import importlib
-from functools import partial
-from typing import TYPE_CHECKING
+    with fl.Program() as program:
+        x = fl.data("x", ("batch", 3))
+        loss = fl.mean(fl.tanh(x @ fl.parameter("w", (3,))) ** 2)
+
+    fl.append_backward(loss)                    # adds the grad ops
+    fl.Executor().run(program, {"x": rows}, [loss, "w@GRAD"])
+    fl.train(loss, {"x": rows}, fl.optimizer.Adam(1e-2), epochs=10)
+    fl.debug(loss, {"x": rows})                 # trace, check and diagnose in one view
+
+Array ops have NumPy's names and arguments. See also fl.layers, fl.op, fl.recurrent and fl.save.
+"""
+
+import importlib as _importlib
 
 from fluidnb import layers, ops, optimizer, registry
 from fluidnb.backward import append_backward, gradients
@@ -11,190 +21,7 @@ from fluidnb.debugger import Finding, Report, Trace, check_gradients, check_op, 
 from fluidnb.executor import Executor, compare_devices
 from fluidnb.importers import from_paddle, from_torch
 from fluidnb.layers import initializers
-from fluidnb.ops import (
-    abs,
-    absolute_error,
-    accuracy,
-    add,
-    add_n,
-    all,
-    any,
-    arange,
-    arccos,
-    arcsin,
-    arctan,
-    arctan2,
-    arctanh,
-    argmax,
-    argmin,
-    argsort,
-    argwhere,
-    ascontiguousarray,
-    attention,
-    avg_pool2d,
-    batch_norm,
-    binary_cross_entropy,
-    bitwise_and,
-    bitwise_or,
-    bitwise_xor,
-    brelu,
-    broadcast_to,
-    cast,
-    ceil,
-    clip,
-    concatenate,
-    constant,
-    conv1d,
-    conv2d,
-    conv2d_transpose,
-    cos,
-    cosh,
-    cosine_similarity,
-    cross_entropy,
-    cumprod,
-    cumsum,
-    diag,
-    diagonal,
-    diff,
-    divide,
-    dot,
-    dropout,
-    einsum,
-    elu,
-    embedding,
-    equal,
-    erf,
-    exp,
-    expand_dims,
-    expm1,
-    eye,
-    flip,
-    floor,
-    floor_divide,
-    full,
-    full_like,
-    gelu,
-    greater,
-    greater_equal,
-    group_norm,
-    hard_shrink,
-    hard_sigmoid,
-    hard_swish,
-    hinge_loss,
-    hstack,
-    huber_loss,
-    identity,
-    invert,
-    is_training,
-    isfinite,
-    isinf,
-    isnan,
-    kl_divergence,
-    layer_norm,
-    leaky_relu,
-    less,
-    less_equal,
-    linalg,
-    linspace,
-    log,
-    log1p,
-    log2,
-    log10,
-    log_softmax,
-    logaddexp,
-    logical_and,
-    logical_not,
-    logical_or,
-    logical_xor,
-    logsigmoid,
-    logsumexp,
-    masked_softmax,
-    matmul,
-    max,
-    max_pool2d,
-    maximum,
-    mean,
-    min,
-    minimum,
-    mish,
-    moveaxis,
-    multiply,
-    nan_to_num,
-    negative,
-    nll_loss,
-    norm,
-    normalize,
-    not_equal,
-    one_hot,
-    ones,
-    ones_like,
-    outer,
-    pad,
-    pow,
-    power,
-    prelu,
-    prod,
-    random_normal,
-    random_uniform,
-    ravel,
-    reciprocal,
-    relu,
-    relu6,
-    remainder,
-    repeat,
-    reshape,
-    rint,
-    rms_norm,
-    roll,
-    round,
-    rsqrt,
-    segment_sum,
-    selu,
-    sigmoid,
-    sigmoid_cross_entropy,
-    sign,
-    silu,
-    sin,
-    sinh,
-    soft_relu,
-    softmax,
-    softmax_cross_entropy,
-    softplus,
-    softshrink,
-    softsign,
-    sort,
-    split,
-    sqrt,
-    square,
-    squared_error,
-    squeeze,
-    stack,
-    standardize,
-    stanh,
-    std,
-    stop_gradient,
-    subtract,
-    sum,
-    swapaxes,
-    swish,
-    take,
-    take_along_axis,
-    tan,
-    tanh,
-    tanh_shrink,
-    tensordot,
-    thresholded_relu,
-    tile,
-    top_k,
-    transpose,
-    tril,
-    triu,
-    var,
-    vstack,
-    where,
-    zeros,
-    zeros_like,
-)
+from fluidnb.ops import linalg
 from fluidnb.program import (
     Block,
     DeviceError,
@@ -207,8 +34,8 @@ from fluidnb.program import (
     RunError,
     ShapeError,
     Variable,
-    hooks,
 )
+from fluidnb.program import hooks as _hooks
 from fluidnb.program.declare import data, name_scope, parameter, state
 from fluidnb.registry import op, override_gradient
 from fluidnb.storage import load, save
@@ -216,21 +43,24 @@ from fluidnb.training import train
 
 __version__ = "0.1.0"
 
-hooks.ops = ops
-hooks.append_backward = append_backward
-hooks.views = partial(importlib.import_module, "fluidnb.views")
+# Editors and type checkers read these from `__init__.pyi`, which docs/generate_ops.py writes.
+globals().update(ops.PUBLIC)
+
+_hooks.install(ops, append_backward, lambda: _importlib.import_module("fluidnb.views"))
+
+_MODULES = ("initializers", "layers", "linalg", "optimizer", "registry")
+__all__ = [
+    *_MODULES,
+    *(name for name, value in globals().items() if callable(value) and name[0] != "_"),
+]
 
 
-if TYPE_CHECKING:
-    from fluidnb import views
-    from fluidnb.views import debug
-else:
+def __getattr__(name: str) -> object:
+    """The views load on first use, with the widget libraries that they need."""
+    if name in ("views", "debug"):
+        return _hooks.views() if name == "views" else _hooks.views().debug
+    raise AttributeError(f"module 'fluidnb' has no attribute {name!r}")
 
-    def __getattr__(name: str) -> object:
-        """The views load on first use, with the widget libraries that they need."""
-        if name not in ("views", "debug"):
-            raise AttributeError(f"module 'fluidnb' has no attribute {name!r}")
-        return hooks.views() if name == "views" else hooks.views().debug
 
-    def __dir__() -> list[str]:
-        return [*globals(), "debug", "views"]
+def __dir__() -> list[str]:
+    return [*__all__, "debug", "views", "__version__"]

@@ -1,5 +1,6 @@
 """Optimizers, as ops in the program. Their steps follow PyTorch's."""
 
+import inspect
 from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any, ClassVar, Self
@@ -17,6 +18,11 @@ from fluidnb.registry.kernels import freeze
 from fluidnb.registry.operands import as_variable
 
 __all__ = ["SGD", "Adagrad", "Adam", "AdamW", "Momentum", "Optimizer", "RMSProp"]
+
+
+def __dir__() -> list[str]:
+    return __all__
+
 
 # Each takes (parameter, gradient, learning rate, *its state) and gives (parameter, *its state).
 step = composite(promote="none", differentiable=False, multiple=True)
@@ -111,10 +117,11 @@ def clip_by_global_norm(xp: Any, *gradients: Any, limit: float) -> Any:
 
 @dataclass(eq=False)
 class Optimizer:
-    """The learning rate is a number, or a scalar variable such as `fl.data("rate", ())`.
+    """What all optimizers share. Call `minimize(loss)` on one, or pass it to fl.train.
 
-    `weight_decay` adds that multiple of each parameter to its gradient. Before that, `clip_value`
-    limits each element of the gradients, and `clip_norm` their joint norm.
+    `learning_rate` is a number, or a scalar variable such as `fl.data("rate", ())`.
+    `clip_value` limits each element of the gradients, and then `clip_norm` their joint norm.
+    After that, `weight_decay` adds that multiple of each parameter, except in AdamW.
     """
 
     learning_rate: float | Variable = 1e-3
@@ -125,6 +132,10 @@ class Optimizer:
 
     op: ClassVar[OpDef]
     slots: ClassVar[tuple[str, ...]] = ()  # the state that it keeps for each parameter
+
+    def __init_subclass__(cls) -> None:
+        shared = inspect.cleandoc(Optimizer.__doc__ or "").partition("\n\n")[2]
+        cls.__doc__ = f"{inspect.cleandoc(cls.__doc__ or '')}\n\n{shared}"
 
     def __new__(cls, *args: Any, **settings: Any) -> Self:
         known = [field.name for field in fields(cls)]
@@ -158,7 +169,8 @@ class Optimizer:
     ) -> Variable:
         """Add the backward pass and the update ops. Fetching the result takes one step.
 
-        Its value is the loss before that step. Calling this again in the same way adds nothing.
+        Its value is the `loss` before that step. `parameter_list` and `no_grad_set` are as in
+        fl.append_backward. Calling this again in the same way adds nothing.
         """
         found = append_backward(loss, parameter_list, no_grad_set)
         pairs = [(w, g) for w, g in found if g is not None]
@@ -238,7 +250,10 @@ class SGD(Optimizer):
 
 @dataclass(eq=False)
 class Momentum(Optimizer):
-    """Gradient descent with a velocity, and optionally Nesterov's look-ahead."""
+    """Gradient descent with a velocity, of which each step keeps the share `momentum`.
+
+    `nesterov` looks one step ahead.
+    """
 
     momentum: float = 0.9
     nesterov: bool = False
@@ -248,7 +263,7 @@ class Momentum(Optimizer):
 
 @dataclass(eq=False)
 class Adagrad(Optimizer):
-    """Steps that shrink with the sum of each element's squared gradients."""
+    """Steps divided by `epsilon` plus the root of the sum of each element's squared gradients."""
 
     epsilon: float = 1e-10
 
@@ -257,7 +272,10 @@ class Adagrad(Optimizer):
 
 @dataclass(eq=False)
 class RMSProp(Optimizer):
-    """Steps that shrink with a running mean of each element's squared gradients."""
+    """Steps divided by `epsilon` plus the root of a running mean of the squared gradients.
+
+    `rho` is the share of that mean that each step keeps.
+    """
 
     rho: float = 0.99
     epsilon: float = 1e-8
@@ -267,7 +285,11 @@ class RMSProp(Optimizer):
 
 @dataclass(eq=False)
 class Adam(Optimizer):
-    """Running means of the gradient and of its square, corrected for starting at zero."""
+    """Steps along a running mean of the gradient, over the root of one of its square.
+
+    `beta1` and `beta2` are the shares of those means that each step keeps. `epsilon` is added to
+    the root.
+    """
 
     beta1: float = 0.9
     beta2: float = 0.999
@@ -278,7 +300,10 @@ class Adam(Optimizer):
 
 @dataclass(eq=False)
 class AdamW(Adam):
-    """Adam, with a weight decay that shrinks the parameters directly."""
+    """Adam, with its `beta1`, `beta2` and `epsilon`, and a weight decay apart from the gradient.
+
+    Each step shrinks the parameters by the share learning_rate * weight_decay.
+    """
 
     _: KW_ONLY
     weight_decay: float = 0.01

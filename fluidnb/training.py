@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 import warnings
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -96,12 +97,13 @@ def train(
 ) -> History:
     """Minimise a loss with `optimizer`, or run the update that `minimize` returned.
 
-    `feed` holds the whole data set. With `batch_size`, each epoch cuts it along the axes named
-    "batch", in an order that the program's seed decides. A function in the feed is called with
-    the number of steps taken so far, which makes a learning-rate schedule.
+    `feed` holds the whole data set, which is gone through `epochs` times. `batch_size` cuts it
+    along the axes named "batch", in an order that the program's seed decides unless `shuffle` is
+    false. A function in the feed is called with the number of steps taken so far, which makes a
+    learning-rate schedule. `executor` runs the steps, and `progress` shows a bar.
 
-    Ctrl-C ends the loop and returns the history. So does a loss that is NaN or infinite, with a
-    warning, and with the parameters as they were when it first went wrong.
+    It returns each step's loss. Ctrl-C ends the loop early. So does a loss that is NaN or infinite,
+    with a warning, and with the parameters as they were when it first went wrong.
     """
     history = History()
 
@@ -131,9 +133,11 @@ def train(
 
 
 def _follow(losses: Iterator[float], done: int, total: int) -> None:
-    from tqdm.auto import tqdm
+    from tqdm import tqdm
 
-    with tqdm(total=total, initial=done, unit="step") as bar:
+    # Text, since a widget is gone when a notebook is reopened. Jupyter paints stderr as a warning.
+    stream = sys.stdout if "ipykernel" in sys.modules else sys.stderr
+    with tqdm(total=total, initial=done, unit="step", file=stream) as bar:
         for loss in losses:
             bar.set_postfix_str(f"loss {loss:.4g}", refresh=False)
             bar.update()

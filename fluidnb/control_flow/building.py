@@ -40,9 +40,11 @@ def recurrent(
 ) -> tuple[Any, Any]:
     """Run `step(x_t, state) -> (output, next_state)` along axis 0; return (outputs, final states).
 
-    `step` is called once, to build the step block. Inputs, states and outputs may each be a
-    variable or a tuple. With `lengths`, axis 0 within a step is the batch: past a row's length
-    its state stands still, its outputs are zero, and its padding reaches no value or gradient.
+    `step` is called once, to build the step block. `inputs`, `initial_states` and the outputs may
+    each be a variable or a tuple. `reverse` goes from the last step to the first.
+
+    With `lengths`, axis 0 within a step is the batch: past a row's length its state stands still,
+    its outputs are zero, and its padding reaches no value or gradient.
     """
     if not isinstance(reverse, bool | np.bool_ | int):
         raise ShapeError(f"`reverse` is True or False, but got {reverse!r}.")

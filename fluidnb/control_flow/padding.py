@@ -22,7 +22,7 @@ def _rows(active: Variable, x: Variable) -> Variable:
 
 @composite()
 def sequence_mask(xp: Any, lengths: Any, *, length: Any) -> Any:
-    """Whether each step of each row is real, as (time, batch) booleans"""
+    """Whether each of `length` steps is within each row's `lengths`, as (time, batch) booleans"""
     require_integers(lengths, "Lengths")
     require_rank(lengths, "Lengths", "batch")
     return xp.iota(length)[:, None] < xp.check_range(lengths, length + 1, "length")

@@ -3,30 +3,26 @@
 Each works in a name scope of its own, and its parameters take the input's dtype. Two calls with
 the same `name` share their parameters; a call without one gets new parameters.
 """
+# ruff: noqa: F403
 
-from fluidnb.layers import initializers
-from fluidnb.layers.feedforward import (
-    batch_norm,
-    conv2d,
-    embedding,
-    fc,
-    layer_norm,
-    multi_head_attention,
-)
-from fluidnb.layers.recurrence import gru, gru_cell, lstm, lstm_cell, rnn, rnn_cell
+from fluidnb.layers import initializers as initializers
+from fluidnb.layers.feedforward import *
+from fluidnb.layers.recurrence import *
+from fluidnb.ops.publishing import ARGUMENTS, publish
 
-__all__ = [
-    "batch_norm",
-    "conv2d",
-    "embedding",
-    "fc",
-    "gru",
-    "gru_cell",
-    "initializers",
-    "layer_norm",
-    "lstm",
-    "lstm_cell",
-    "multi_head_attention",
-    "rnn",
-    "rnn_cell",
-]
+_ARGUMENTS = ARGUMENTS | {
+    "act": 'The activation: a function, or the name of an op such as "relu".',
+    "bias": "Whether a learned bias is added.",
+    "initializer": "What draws the first weights; see fl.initializers.",
+    "name": "The prefix of its parameters. Calls with one name share them.",
+    "lengths": "Each row's number of real steps. Past it the state stays, and outputs are zero.",
+    "initial_state": "(layers * directions, batch, size), like the final one. Zeros by default.",
+    "layers": "How many are stacked, each reading the outputs of the one before.",
+    "bidirectional": "Whether a second pass reads each row from its end.",
+    "dropout": "The rate of the dropout between stacked layers.",
+}
+__all__ = ["initializers", *publish(globals(), _ARGUMENTS)]
+
+
+def __dir__() -> list[str]:
+    return __all__

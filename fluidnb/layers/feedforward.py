@@ -24,7 +24,7 @@ def fc(
     initializer: Initializer = glorot_uniform,
     name: str | None = None,
 ) -> Variable:
-    """A fully connected layer on the last axis: `act(x @ weight + bias)`."""
+    """A fully connected layer on the last axis, to `size` features: `act(x @ weight + bias)`."""
     with layer("fc", name, x) as x:
         y = x @ weights("weight", (width(x, "fc"), require_count("size", size)), x, initializer)
         if require_flag("bias", bias):
@@ -42,7 +42,7 @@ def embedding(
     initializer: Initializer = _SMALL,
     name: str | None = None,
 ) -> Variable:
-    """The row of a (rows, size) `table` for each integer id."""
+    """The row of a (rows, size) `table` for each of the integer ids."""
     with layer("embedding", name, ids) as ids:
         shape = require_count("rows", rows), require_count("size", size)
         dtype = ids.program.default_float if dtype is None else dtype
@@ -86,7 +86,10 @@ def batch_norm(
     epsilon: float = 1e-5,
     name: str | None = None,
 ) -> Variable:
-    """Batch normalisation of the channels on `axis`, with a running `mean` and `variance`."""
+    """Batch normalisation of the channels on `axis`, with a running `mean` and `variance`.
+
+    `momentum` is the share of the running statistics that each update keeps: 0.9 is PyTorch's 0.1.
+    """
     with layer("batch_norm", name, x) as x:
         shape = (width(x, "batch_norm", axis_of(axis, x.ndim)),)
         scale, bias = weights("scale", shape, x, ones), weights("bias", shape, x, zeros)
@@ -117,10 +120,10 @@ def multi_head_attention(
     causal: bool = False,
     name: str | None = None,
 ) -> Variable:
-    """Attention from x, (batch, time, width), to `memory`, or to x itself.
+    """Attention with several heads from x, (batch, time, width), to `memory`, or to x itself.
 
-    `mask` is true where a query may attend to a key. It broadcasts to (batch, queries, keys), so
-    a (batch, keys) mask of real tokens is passed as `mask[:, None]`.
+    `mask` is true where a query may attend to a key. It broadcasts to (batch, queries, keys), so a
+    (batch, keys) mask of real tokens is passed as `mask[:, None]`. `causal` hides later keys.
     """
     with layer("attention", name, x, memory, mask) as x:
         memory = x if memory is None else ops.constant(memory)

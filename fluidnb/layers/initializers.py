@@ -26,13 +26,24 @@ __all__ = [
 ]
 
 
+def __dir__() -> list[str]:
+    return __all__
+
+
 def constant(value: float) -> Initializer:
-    """Every element the same number."""
+    """Every element the same value."""
     require_number("value", value)
     return lambda random, shape: np.full(shape, value, float)
 
 
-zeros, ones = constant(0), constant(1)
+def zeros(random: np.random.Generator, shape: tuple[int, ...]) -> Array:
+    """Every element 0."""
+    return np.zeros(shape)
+
+
+def ones(random: np.random.Generator, shape: tuple[int, ...]) -> Array:
+    """Every element 1."""
+    return np.ones(shape)
 
 
 def uniform(low: float = -1.0, high: float = 1.0) -> Initializer:
@@ -43,7 +54,7 @@ def uniform(low: float = -1.0, high: float = 1.0) -> Initializer:
 
 
 def normal(std: float = 1.0, mean: float = 0.0) -> Initializer:
-    """Normally distributed values."""
+    """Normally distributed values, with this std and mean."""
     require_number("std", std, 0)
     require_number("mean", mean)
     return lambda random, shape: random.normal(mean, std, shape)

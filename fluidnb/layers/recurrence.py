@@ -157,7 +157,10 @@ def rnn(
     dropout: float = 0.0,
     name: str | None = None,
 ) -> tuple[Variable, Variable]:
-    """A plain RNN over (time, batch, features). It returns (outputs, h); see `lstm`."""
+    """A plain RNN over (time, batch, features), with a state of `size`. It returns (outputs, h).
+
+    As in PyTorch, outputs are (time, batch, directions * size).
+    """
     with layer("rnn", name, x) as x:
         initial = (None if initial_state is None else ops.constant(initial_state),)
         cell = partial(_rnn_step, act=act)
@@ -177,7 +180,10 @@ def gru(
     dropout: float = 0.0,
     name: str | None = None,
 ) -> tuple[Variable, Variable]:
-    """A GRU over (time, batch, features). It returns (outputs, h); see `lstm`."""
+    """A GRU over (time, batch, features), with a state of `size`. It returns (outputs, h).
+
+    As in PyTorch, outputs are (time, batch, directions * size).
+    """
     with layer("gru", name, x) as x:
         initial = (None if initial_state is None else ops.constant(initial_state),)
         outputs, (h,) = _stacked(
@@ -198,10 +204,9 @@ def lstm(
     dropout: float = 0.0,
     name: str | None = None,
 ) -> tuple[Variable, _State]:
-    """An LSTM over (time, batch, features). It returns (outputs, (h, c)).
+    """An LSTM over (time, batch, features), with a state of `size`. It returns (outputs, (h, c)).
 
-    As in PyTorch, outputs are (time, batch, directions * size), initial and final states are
-    (layers * directions, batch, size), and `dropout` acts between layers.
+    As in PyTorch, outputs are (time, batch, directions * size).
     """
     with layer("lstm", name, x) as x:
         initial = (None, None) if initial_state is None else _both(initial_state)

@@ -1,212 +1,35 @@
-"""The op library, a file per family. This module is also the `xp` that traced kernels get."""
+"""The op library, a file per family. This module is also the `xp` that traced kernels get.
+
+Whatever a family defines with `@composite`, `@primitive` or `@function` becomes `fl.<name>`,
+unless its name starts with an underscore or it says `public=False`.
+"""
+# ruff: noqa: F403, F405
 
 from operator import attrgetter
 
-from fluidnb.ops.activations import (
-    brelu,
-    elu,
-    gelu,
-    hard_shrink,
-    hard_sigmoid,
-    hard_swish,
-    leaky_relu,
-    logsigmoid,
-    mish,
-    prelu,
-    relu,
-    relu6,
-    selu,
-    sigmoid,
-    silu,
-    soft_relu,
-    softplus,
-    softshrink,
-    softsign,
-    stanh,
-    swish,
-    tanh_shrink,
-    thresholded_relu,
-)
-from fluidnb.ops.arithmetic import (
-    add,
-    add_n,
-    clip,
-    divide,
-    floor_divide,
-    maximum,
-    minimum,
-    multiply,
-    negative,
-    pow,
-    power,
-    remainder,
-    subtract,
-)
-from fluidnb.ops.convolution import avg_pool2d, conv1d, conv2d, conv2d_transpose, max_pool2d
-from fluidnb.ops.creation import (
-    arange,
-    constant,
-    eye,
-    fill_constant,
-    fill_zeros_like,
-    full,
-    full_like,
-    iota,
-    linspace,
-    one_hot,
-    ones,
-    ones_like,
-    size_value,
-    zeros,
-    zeros_like,
-)
-from fluidnb.ops.effects import is_training, track, update
-from fluidnb.ops.elementary import (
-    abs,
-    arccos,
-    arcsin,
-    arctan,
-    arctan2,
-    arctanh,
-    ceil,
-    cos,
-    cosh,
-    erf,
-    exp,
-    expm1,
-    floor,
-    log,
-    log1p,
-    log2,
-    log10,
-    logaddexp,
-    reciprocal,
-    rint,
-    round,
-    rsqrt,
-    sign,
-    sin,
-    sinh,
-    sqrt,
-    square,
-    tan,
-    tanh,
-)
-from fluidnb.ops.indexing import (
-    argwhere,
-    check_range,
-    embedding,
-    index,
-    scatter_add,
-    segment_sum,
-    slice_add,
-    take,
-    take_along_axis,
-)
-from fluidnb.ops.layout import (
-    ascontiguousarray,
-    broadcast_to,
-    concatenate,
-    expand_dims,
-    expect_shape,
-    hstack,
-    moveaxis,
-    ravel,
-    reshape,
-    split,
-    squeeze,
-    stack,
-    swapaxes,
-    transpose,
-    unbroadcast,
-    vstack,
-)
-from fluidnb.ops.linalg import dot, einsum, matmul, outer, tensordot
-from fluidnb.ops.logic import (
-    bitwise_and,
-    bitwise_or,
-    bitwise_xor,
-    cast,
-    equal,
-    greater,
-    greater_equal,
-    identity,
-    invert,
-    isfinite,
-    isinf,
-    isnan,
-    keep,
-    less,
-    less_equal,
-    logical_and,
-    logical_not,
-    logical_or,
-    logical_xor,
-    nan_to_num,
-    not_equal,
-    stop_gradient,
-    where,
-)
-from fluidnb.ops.losses import (
-    absolute_error,
-    accuracy,
-    binary_cross_entropy,
-    cross_entropy,
-    hinge_loss,
-    huber_loss,
-    kl_divergence,
-    nll_loss,
-    sigmoid_cross_entropy,
-    softmax_cross_entropy,
-    squared_error,
-)
-from fluidnb.ops.normalization import (
-    attention,
-    batch_norm,
-    cosine_similarity,
-    group_norm,
-    layer_norm,
-    log_softmax,
-    masked_softmax,
-    normalize,
-    rms_norm,
-    softmax,
-    standardize,
-)
-from fluidnb.ops.randomness import dropout, random_normal, random_uniform
-from fluidnb.ops.rearranging import (
-    diag,
-    diagonal,
-    diff,
-    flip,
-    pad,
-    repeat,
-    roll,
-    tile,
-    trace,
-    tril,
-    triu,
-)
-from fluidnb.ops.reductions import (
-    all,
-    any,
-    argmax,
-    argmin,
-    cumprod,
-    cumsum,
-    logsumexp,
-    max,
-    mean,
-    min,
-    norm,
-    prod,
-    reduce_sum,
-    std,
-    var,
-)
-from fluidnb.ops.sorting import argsort, sort, top_k
+from fluidnb.ops import linalg
+from fluidnb.ops.activations import *
+from fluidnb.ops.arithmetic import *
+from fluidnb.ops.convolution import *
+from fluidnb.ops.creation import *
+from fluidnb.ops.effects import *
+from fluidnb.ops.elementary import *
+from fluidnb.ops.indexing import *
+from fluidnb.ops.layout import *
+from fluidnb.ops.linalg import *
+from fluidnb.ops.logic import *
+from fluidnb.ops.losses import *
+from fluidnb.ops.normalization import *
+from fluidnb.ops.products import *
+from fluidnb.ops.publishing import publish
+from fluidnb.ops.randomness import *
+from fluidnb.ops.rearranging import *
+from fluidnb.ops.reductions import *
+from fluidnb.ops.sorting import *
+
+PUBLIC = publish(globals())
 
 # NumPy's other names for the same ops.
-sum, amax, amin, absolute, true_divide, mod = reduce_sum, max, min, abs, divide, remainder
+amax, amin, absolute, true_divide, mod = max, min, abs, divide, remainder
 astype, concat, permute_dims, around = cast, concatenate, transpose, round
 shape, ndim, size = map(attrgetter, ("shape", "ndim", "size"))

@@ -64,7 +64,7 @@ def _(dy: Any, y: Any, a: Any, b: Any) -> Any:
 
 @composite("sum", promote="all")
 def add_n(xp: Any, *terms: Any) -> Any:
-    """The sum of several arrays; `append_backward` adds up a variable's uses with it."""
+    """The sum of several terms; `append_backward` adds up a variable's uses with it."""
     if not terms:
         raise ShapeError("add_n needs at least one term.")
     return functools.reduce(xp.add, terms)
@@ -152,7 +152,10 @@ def _(dy: Any, y: Any, x: Any, low: Any, high: Any) -> Any:
 
 @function
 def clip(x: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
-    """x, limited to a range. A bound may be a variable, or None for no bound."""
+    """x, limited to the range from a_min to a_max, which may also be called min and max.
+
+    A bound may be a variable, or None for no bound.
+    """
     low, high = min if a_min is None else a_min, max if a_max is None else a_max
     if low is None and high is None:
         raise ShapeError("clip needs a lower bound, an upper bound, or both.")

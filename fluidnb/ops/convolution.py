@@ -142,9 +142,9 @@ def conv2d(
     dilation: Any = 1,
     groups: int = 1,
 ) -> Any:
-    """Cross-correlate images with (out channels, in channels / groups, height, width) filters.
+    """Cross-correlate (batch, channels, height, width) images with filters.
 
-    `stride`, `padding` and `dilation` are numbers or pairs; `padding` may be "same" or "valid".
+    `weight` is (out channels, in channels / groups, height, width).
     """
     inputs = (x, weight) if bias is None else (x, weight, bias)
     return _conv2d(*inputs, groups=groups, stride=stride, padding=padding, dilation=dilation)
@@ -160,7 +160,10 @@ def conv1d(
     dilation: int = 1,
     groups: int = 1,
 ) -> Any:
-    """conv2d for (batch, channels, length) signals and filters of three axes."""
+    """conv2d for (batch, channels, length) signals, with a weight of three axes.
+
+    `stride`, `padding` and `dilation` are numbers; `padding` may be "same" or "valid".
+    """
     x, weight = variables("conv1d", x, weight)
     require_rank(x, "conv1d's input", "batch", "channels", "length")
     require_rank(weight, "conv1d's weight", "out channels", "in channels", "length")
@@ -212,7 +215,10 @@ def conv2d_transpose(
     padding: Any = 0,
     output_padding: Any = 0,
 ) -> Any:
-    """The transpose of conv2d, which enlarges images; the weight is (in, out, height, width)."""
+    """The transpose of conv2d, which enlarges images; the weight is (in, out, height, width).
+
+    `padding` crops each side of the result, and `output_padding` adds to its far sides.
+    """
     inputs = (x, weight) if bias is None else (x, weight, bias)
     return _conv2d_transpose(*inputs, stride=stride, padding=padding, output_padding=output_padding)
 
@@ -226,7 +232,11 @@ def _pool_windows(x: Variable, size: Any, stride: Any, padding: Any) -> _Windows
 
 @composite(promote="to_float")
 def max_pool2d(xp: Any, x: Any, size: Any = 2, stride: Any = None, padding: Any = 0) -> Any:
-    """The largest element of each window; the first of a tie gets the gradient"""
+    """The largest element of each window; the first of a tie gets the gradient.
+
+    x is (batch, channels, height, width). `size` and `stride` are numbers or pairs, and the stride
+    defaults to the size.
+    """
     taps = _pool_windows(x, size, stride, padding).read(x, -math.inf)
     return functools.reduce(xp.maximum, taps).transpose(3, 0, 1, 2)
 
@@ -252,7 +262,10 @@ def avg_pool2d(
     padding: Any = 0,
     count_include_pad: bool = True,
 ) -> Any:
-    """The mean of each window; as in PyTorch, padding counts as zeros unless told otherwise"""
+    """The mean of each window, whose `size` and `stride` are as in max_pool2d.
+
+    As in PyTorch, padding counts as zeros unless `count_include_pad` is false.
+    """
     windows = _pool_windows(x, size, stride, padding)
     count: Any = len(windows.taps)
     if not require_flag("count_include_pad", count_include_pad):

@@ -25,7 +25,7 @@ from fluidnb.registry.operands import as_variable
 
 @function
 def constant(value: Any, dtype: Any = None) -> Variable:
-    """A fixed array as a variable. Ops also take arrays and numbers directly."""
+    """A fixed value as a variable. Ops also take arrays and numbers directly."""
     program = program_of([value], "fl.constant")
     variable = as_variable(value, program, None if dtype is None else as_dtype(dtype))
     if dtype is not None and variable is not value:
@@ -33,13 +33,13 @@ def constant(value: Any, dtype: Any = None) -> Variable:
     return variable
 
 
-@composite()
+@composite(public=False)
 def fill_constant(xp: Any, *, shape: Shape, value: float, dtype: DType) -> Any:
     """An array filled with one number; it seeds a backward pass with 1."""
     return xp.broadcast_to(constant(value, dtype), shape)
 
 
-@composite()
+@composite(public=False)
 def fill_zeros_like(xp: Any, *, shape: Shape, dtype: DType) -> Any:
     """Zeros for the gradient of an output that does not reach the loss."""
     return fill_constant(shape, 0, dtype)
@@ -47,7 +47,7 @@ def fill_zeros_like(xp: Any, *, shape: Shape, dtype: DType) -> Any:
 
 @function
 def full(shape: Any, fill_value: Any, dtype: Any = None) -> Variable:
-    """An array filled with one number, or with copies of an array."""
+    """An array filled with fill_value: one number, or an array to repeat."""
     if not isinstance(fill_value, Real):
         return ops.broadcast_to(constant(fill_value, dtype), shape)
     program = open_program("fl.zeros, fl.ones or fl.full")
@@ -71,7 +71,7 @@ def ones(shape: Any, dtype: Any = None) -> Variable:
 
 @function
 def full_like(x: Any, fill_value: float, dtype: Any = None) -> Variable:
-    """An array of x's shape and dtype, filled with one number. It does not need x's value."""
+    """An array of x's shape and dtype, filled with fill_value. It does not need x's value."""
     (x,) = variables("full_like", x)
     with x.program:
         variable = full(x.shape, fill_value, x.dtype if dtype is None else dtype)
@@ -91,13 +91,13 @@ def ones_like(x: Any, dtype: Any = None) -> Variable:
     return full_like(x, 1, dtype)
 
 
-@primitive(lambda size: Type((), INT64))
+@primitive(lambda size: Type((), INT64), public=False)
 def size_value(xp: Any, *, size: int) -> Any:
     """A run-time size as a scalar; a named size becomes this when it meets a variable."""
     return xp.asarray(size, INT64)
 
 
-@primitive(lambda length: Type((length,), INT64))
+@primitive(lambda length: Type((length,), INT64), public=False)
 def iota(xp: Any, *, length: int) -> Any:
     """0, 1, and so on up to length - 1"""
     return xp.arange(length, dtype=INT64)
@@ -105,7 +105,10 @@ def iota(xp: Any, *, length: int) -> Any:
 
 @function
 def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Variable:
-    """Evenly spaced numbers, up to but not including `stop`. Whole ends may be named sizes."""
+    """Numbers from start, a step apart, up to but not including stop.
+
+    Alone, `start` is the stop. Whole ends may be named sizes.
+    """
     start, stop = (0, start) if stop is None else (start, stop)
     require_number("step", step)
     if step == 0:
@@ -130,7 +133,7 @@ def _finite(**numbers: Any) -> list[float]:
 def linspace(
     start: float, stop: float, num: int = 50, endpoint: bool = True, *, dtype: Any = None
 ) -> Variable:
-    """`num` evenly spaced numbers from start to stop."""
+    """num evenly spaced numbers from start to stop, which is left out unless endpoint."""
     start, stop = _finite(start=start, stop=stop)
     count, closed = require_count("num", num, 0), require_flag("endpoint", endpoint)
     return constant(np.linspace(start, stop, count, closed), dtype)
@@ -138,7 +141,7 @@ def linspace(
 
 @function
 def eye(N: Any, M: Any = None, k: int = 0, dtype: Any = None) -> Variable:
-    """A matrix with ones on its k-th diagonal and zeros elsewhere."""
+    """N rows of M columns, or of N, with ones on the k-th diagonal and zeros elsewhere."""
     rows, columns = require_size("N", N), require_size("M", N if M is None else M)
     program = open_program("fl.eye")
     places = iota(columns) - iota(rows)[:, None] == require_count("k", k, -np.inf)
@@ -156,7 +159,7 @@ def _one_hot(xp: Any, labels: Any, *, classes: Size, dtype: DType) -> Any:
 
 @function
 def one_hot(labels: Any, classes: Any, dtype: Any = None) -> Variable:
-    """1 at each label's place on a new last axis of size `classes`, 0 elsewhere."""
+    """1 at each of the integer `labels` on a new last axis of size `classes`, 0 elsewhere."""
     (labels,) = variables("one_hot", labels)
     chosen = labels.program.default_float if dtype is None else as_dtype(dtype)
     variable: Variable = _one_hot(labels, require_size("classes", classes), chosen)

@@ -15,11 +15,11 @@ def is_training(xp: Any) -> Any:
     return xp.asarray(False)  # lowering puts the answer in place of this kernel
 
 
-@primitive(same, promote="none", differentiable=False)
+@primitive(same, promote="none", differentiable=False, public=False)
 def track(xp: Any, average: Any, sample: Any, *, momentum: float) -> Any:
     """The average as it is. An update in training stores this kernel's result"""
     return momentum * average + (1 - momentum) * sample.astype(average.dtype)
 
 
 # update(loss, *variables, *their next values): fetching it stores them, and returns the loss.
-update = register(OpDef("update", differentiable=False))
+update = register(OpDef("update", differentiable=False, public=False))

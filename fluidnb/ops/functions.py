@@ -12,8 +12,10 @@ R = TypeVar("R")
 
 
 def function(build: Callable[P, R]) -> Callable[P, R]:
-    """A `checked_call` that adds nothing if it fails."""
-    return atomic(checked_call(build))
+    """A public `checked_call` that adds nothing if it fails."""
+    call = atomic(checked_call(build))
+    vars(call)["public"] = True
+    return call
 
 
 def checked_call(build: Callable[P, R]) -> Callable[P, R]:

@@ -19,7 +19,7 @@ from fluidnb.ops.shapes import (
     same,
     variables,
 )
-from fluidnb.program import Array, Dim, Shape, ShapeError, Size, Type, Variable
+from fluidnb.program import Array, Dim, Shape, ShapeError, Size, Type, Variable, atomic
 from fluidnb.program.dims import as_size, show_shape, smaller, terms_of, when_large
 from fluidnb.program.types import INT64, as_array
 from fluidnb.registry import composite, primitive
@@ -106,7 +106,7 @@ def exactly(x: Variable, key: Key, shape: Shape) -> Variable:
     return result
 
 
-@primitive(same)
+@primitive(same, public=False)
 def slice_add(xp: Any, base: Any, values: Any, *, key: Key, out: Any = None) -> Any:
     """base, with values added at base[key]"""
     result = xp.array(base, order="C") if out is None else out
@@ -125,7 +125,7 @@ def _require_within(indices: Any, low: int, size: int, what: str = "index") -> N
         raise IndexError(f"{what} {wrong} is out of range; it must be from {low} to {size - 1}")
 
 
-@primitive(same, view=True)
+@primitive(same, view=True, public=False)
 def check_range(xp: Any, labels: Any, *, size: int, what: str = "label") -> Any:
     """The labels, after a check that they are from 0 to size - 1; a negative one must not wrap"""
     _require_within(labels, 0, size, what)
@@ -144,7 +144,7 @@ def _filled(key: Key, arrays: Sequence[Any]) -> Key:
     return tuple([next(remaining) if type(item) is str else item for item in key])
 
 
-@primitive(_indexed)
+@primitive(_indexed, public=False)
 def gather(xp: Any, x: Any, *indices: Any, key: Key) -> Any:
     """x[key], where the key holds integer arrays"""
     if xp is not np:  # CuPy wraps an index that is out of range, where NumPy raises
@@ -159,7 +159,7 @@ def _(dy: Any, y: Any, x: Any, *indices: Any, key: Key) -> Any:
     return scatter_add(ops.zeros_like(x), dy, *indices, key=key), *[None] * len(indices)
 
 
-@primitive(same)
+@primitive(same, public=False)
 def scatter_add(xp: Any, base: Any, values: Any, *indices: Any, key: Key, out: Any = None) -> Any:
     """base, with values added at base[key]; a repeated index adds each of its values"""
     result = xp.array(base, order="C") if out is None else out
@@ -208,7 +208,7 @@ def argwhere(xp: Any, x: Any) -> Any:
     return xp.argwhere(x)
 
 
-@function
+@atomic
 def index(x: Any, key: Any) -> Variable:
     """x[key], with NumPy's rules."""
     items = list(key) if isinstance(key, tuple) else [key]
@@ -302,7 +302,7 @@ def take(x: Any, indices: Any, axis: int | None = None) -> Variable:
 
 @composite()
 def take_along_axis(xp: Any, x: Any, indices: Any, axis: int = -1) -> Any:
-    """One element of x for each index, which says where along the axis"""
+    """One element of x for each of the indices, which say where along the axis"""
     if indices.ndim != x.ndim:
         raise ShapeError(
             f"take_along_axis needs indices with {x.ndim} axes, but they have {indices.ndim}.",
@@ -342,6 +342,6 @@ def _segment_sum(xp: Any, x: Any, ids: Any, *, count: Size) -> Any:
 
 @function
 def segment_sum(x: Any, ids: Any, count: Any) -> Variable:
-    """`count` rows, of which row i is the sum of the rows of x whose id is i."""
+    """`count` rows, of which row i is the sum of the rows of x whose entry in ids is i."""
     result: Variable = _segment_sum(x, ids, require_size("count", count))
     return result

@@ -65,7 +65,7 @@ def reshape(x: Any, shape: Any) -> Variable:
     return result
 
 
-@primitive(lambda x, shape: shape, view=True)
+@primitive(lambda x, shape: shape, view=True, public=False)
 def expect_shape(xp: Any, x: Any, *, shape: Shape) -> Any:
     """x, after a check that it has this shape at run time"""
     if x.shape != shape:
@@ -123,7 +123,7 @@ def _(dy: Any, y: Any, x: Any, axes: Any) -> Any:
 
 @function
 def swapaxes(x: Any, axis1: int, axis2: int) -> Variable:
-    """x with two axes exchanged."""
+    """x with axis1 and axis2 exchanged."""
     (x,) = variables("swapaxes", x)
     a, b = axis_of(axis1, x.ndim), axis_of(axis2, x.ndim)
     return x.transpose([{a: b, b: a}.get(i, i) for i in range(x.ndim)])  # type: ignore[no-any-return]
@@ -131,7 +131,7 @@ def swapaxes(x: Any, axis1: int, axis2: int) -> Variable:
 
 @function
 def moveaxis(x: Any, source: Any, destination: Any) -> Variable:
-    """x with one axis, or several, moved to other places."""
+    """x with its source axis, or several, moved to destination."""
     (x,) = variables("moveaxis", x)
     moved, places = axes_of(listed(source), x.ndim), axes_of(listed(destination), x.ndim)
     if len(moved) != len(places):
@@ -185,7 +185,7 @@ def broadcast_axes(small: Shape, large: Shape) -> list[int]:
     return [i for i, size in enumerate(padded(small, len(large))) if size != large[i]]
 
 
-@composite()
+@composite(public=False)
 def unbroadcast(xp: Any, x: Any, *, shape: Shape) -> Any:
     """The sum over the axes that broadcasting from this shape added"""
     axes = broadcast_axes(shape, x.shape)
@@ -240,7 +240,7 @@ def _parts(name: str, arrays: Any) -> list[Any]:
 
 @function
 def concatenate(arrays: Sequence[Any], axis: int | None = 0) -> Variable:
-    """Arrays joined along an existing axis."""
+    """A list of arrays, joined along an existing axis."""
     parts = _parts("concatenate", arrays)
     if axis is None:
         parts = [ravel(part) for part in variables("concatenate", *parts)]
@@ -269,21 +269,21 @@ def _(dy: Any, y: Any, *parts: Any, axis: int) -> Any:
 
 @function
 def stack(arrays: Sequence[Any], axis: int = 0) -> Variable:
-    """Arrays of one shape, joined along a new axis."""
+    """A list of arrays of one shape, joined along a new axis."""
     result: Variable = _stack(*_parts("stack", arrays), axis=axis)
     return result
 
 
 @function
 def vstack(arrays: Sequence[Any]) -> Variable:
-    """Arrays joined along axis 0; a vector counts as a row."""
+    """A list of arrays joined along axis 0; a vector counts as a row."""
     parts = variables("vstack", *_parts("vstack", arrays))
     return concatenate([v if v.ndim > 1 else v.reshape(1, v.size) for v in parts])
 
 
 @function
 def hstack(arrays: Sequence[Any]) -> Variable:
-    """Arrays joined along axis 1, or vectors joined end to end."""
+    """A list of arrays joined along axis 1, or vectors joined end to end."""
     parts = variables("hstack", *_parts("hstack", arrays))
     return concatenate([v if v.ndim else v[None] for v in parts], int(parts[0].ndim > 1))
 
@@ -302,7 +302,10 @@ def _(dy: Any, y: Any, x: Any, axis: int) -> Any:
 
 @function
 def split(x: Any, indices_or_sections: Any, axis: int = 0) -> list[Variable]:
-    """x in a number of equal pieces along an axis, or cut at the given rising indices."""
+    """x in pieces along an axis.
+
+    `indices_or_sections` is a number of equal pieces, or a list of rising indices to cut at.
+    """
     (x,) = variables("split", x)
     axis = axis_of(axis, x.ndim)
     size = x.shape[axis]

@@ -89,7 +89,7 @@ def where(condition: Any, a: Any, b: Any) -> Variable:
     return result
 
 
-@primitive(elementwise, conditions=1, elementwise=True)
+@primitive(elementwise, conditions=1, elementwise=True, public=False)
 def keep(xp: Any, mask: Any, x: Any, out: Any = None) -> Any:
     """`where(mask, x, 0)` for floats. Unlike a product, it drops NaN; unlike `where`, in place."""
     bits = f"i{x.itemsize}"
@@ -147,7 +147,7 @@ def identity(x: Any) -> Variable:
 def nan_to_num(
     xp: Any, x: Any, *, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None
 ) -> Any:
-    """x, with numbers in place of NaN and the infinities"""
+    """x, with the numbers nan, posinf and neginf in place of NaN and the infinities"""
     largest = float(np.finfo(x.dtype).max)
     high, low = largest if posinf is None else posinf, -largest if neginf is None else neginf
     for name, number in {"nan": nan, "posinf": high, "neginf": low}.items():

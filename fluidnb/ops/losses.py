@@ -57,7 +57,7 @@ def _expected(targets: Any, values: Any, axis: int) -> Any:
 def softmax_cross_entropy(
     xp: Any, logits: Any, labels: Any, axis: int = -1, ignore_index: int | None = None
 ) -> Any:
-    """-log(softmax(logits)[label]). Labels are class indices, or probabilities per class."""
+    """-log(softmax(logits)[label]). `labels` are class indices, or probabilities per class."""
     _require_labels(logits, labels, axis, ignore_index)
     if labels.is_float:
         return -_expected(labels, xp.log_softmax(logits, axis), axis)
@@ -113,7 +113,7 @@ def _require_alike(prediction: Variable, target: Variable) -> None:
 
 @composite(promote="to_float")
 def sigmoid_cross_entropy(xp: Any, logits: Any, targets: Any) -> Any:
-    """Binary cross-entropy of sigmoid(logits), stable at any logit"""
+    """Binary cross-entropy of sigmoid(logits) and targets, stable at any logit"""
     _require_alike(logits, targets)
     return xp.clip(logits, 0, None) - logits * targets + xp.log1p(xp.exp(-xp.abs(logits)))
 
@@ -125,7 +125,7 @@ def _(dy: Any, y: Any, logits: Any, targets: Any) -> Any:
 
 @composite(promote="to_float")
 def binary_cross_entropy(xp: Any, probabilities: Any, targets: Any) -> Any:
-    """Binary cross-entropy of probabilities; as in PyTorch, each logarithm stops at -100"""
+    """Binary cross-entropy of probabilities and targets; each logarithm stops at -100"""
     _require_alike(probabilities, targets)
     yes, no = _log_both(probabilities)
     return -(targets * yes + (1 - targets) * no)
@@ -157,7 +157,7 @@ def absolute_error(xp: Any, prediction: Any, target: Any) -> Any:
 
 @composite(promote="to_float")
 def huber_loss(xp: Any, prediction: Any, target: Any, delta: float = 1.0) -> Any:
-    """Half the squared error up to delta, and linear beyond it"""
+    """Half of (prediction - target) ** 2 up to an error of delta, and linear beyond it"""
     _require_alike(prediction, target)
     require_number("delta", delta, 0, above=True)
     error = prediction - target

@@ -72,10 +72,11 @@ def _(dy: Any, y: Any, x: Any, mask: Any, axis: Any) -> Any:
 def attention(
     query: Any, key: Any, value: Any, mask: Any = None, *, causal: bool = False, scale: Any = None
 ) -> Any:
-    """Scaled dot-product attention over (..., time, width) arrays.
+    """Scaled dot-product attention. query, key and value are (..., time, width) arrays.
 
-    `mask` is true where a query may attend to a key, and `causal` also hides later keys.
-    A query that may attend to nothing gives zeros.
+    `mask` is true where a query may attend to a key, and `causal` also hides later keys. A query
+    that may attend to nothing gives zeros. `scale` multiplies the scores; the default is 1 /
+    sqrt(width).
     """
     query, key, value = variables("attention", query, key, value)
     if min(query.ndim, key.ndim, value.ndim) < 2:
@@ -125,7 +126,7 @@ def _layer_norm(xp: Any, x: Any, scale: Any, bias: Any, *, axis: Any, epsilon: f
 def layer_norm(
     x: Any, scale: Any = None, bias: Any = None, axis: Any = -1, epsilon: float = 1e-5
 ) -> Variable:
-    """x, standardised over the given axes of each example, then scaled and shifted."""
+    """x, standardised over the given axes of each example, times scale, plus bias."""
     scale, bias = 1 if scale is None else scale, 0 if bias is None else bias
     result: Variable = _layer_norm(x, scale, bias, axis, epsilon)
     return result
@@ -178,7 +179,8 @@ def batch_norm(
 ) -> Any:
     """Each channel, standardised by the batch in training and by running statistics otherwise.
 
-    If `mean` and `variance` are fl.state variables, each update moves them to
+    `scale`, `bias`, `mean` and `variance` have one number for each channel on `axis`.
+    If the last two are fl.state variables, each update moves them to
     momentum * old + (1 - momentum) * the batch's mean or variance, `unbiased` or not.
     `statistics` may be "batch" or "running", to use those in either mode.
     """

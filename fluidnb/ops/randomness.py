@@ -23,7 +23,7 @@ def _key(*words: int) -> int:
     return key
 
 
-@primitive(lambda shape, stream: Type(shape, FLOAT32))
+@primitive(lambda shape, stream: Type(shape, FLOAT32), public=False)
 def uniform(xp: Any, *, shape: tuple[int, ...], stream: int, counter: tuple[int, ...]) -> Any:
     """Numbers from 0 up to 1: a hash of each element's place, the same on every device"""
     key = _key(stream, *counter)

@@ -46,7 +46,11 @@ def _(dy: Any, y: Any, x: Any, widths: Any) -> Any:
 
 @function
 def pad(x: Any, pad_width: Any, mode: str = "constant", constant_values: float = 0) -> Any:
-    """x with a border, as in NumPy. The modes are constant, edge, reflect, symmetric and wrap."""
+    """x with a border, as in NumPy.
+
+    `pad_width` is a (before, after) pair for each axis, or one pair or number for all. The `mode`
+    is constant, which fills with `constant_values`, or edge, reflect, symmetric or wrap.
+    """
     (x,) = variables("pad", x)
     require_choice("mode", mode, "constant", "edge", "reflect", "symmetric", "wrap")
     filling = convert(constant_values, x.dtype, "`constant_values`")
@@ -119,14 +123,14 @@ def _offset(k: Any) -> int:
 
 @composite()
 def diagonal(xp: Any, x: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
-    """The elements on a diagonal of two axes, along a new last axis"""
+    """The diagonal of axis1 and axis2, or the one offset above it, along a new last axis"""
     x, k = xp.moveaxis(x, (axis1, axis2), (-2, -1)), _offset(offset)
     x = x[..., k:] if k > 0 else x[..., -k:, :]
     places = xp.iota(smaller(*x.shape[-2:]))
     return x[..., places, places]
 
 
-@composite()
+@composite(public=False)
 def trace(xp: Any, x: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
     """The sum along a diagonal"""
     return diagonal(x, offset, axis1, axis2).sum(-1)
@@ -156,7 +160,7 @@ def tile(xp: Any, x: Any, *, reps: Any) -> Any:
 
 @composite()
 def repeat(xp: Any, x: Any, *, repeats: Any, axis: int | None = None) -> Any:
-    """Each element a number of times in a row, along an axis or in the flattened array"""
+    """Each element `repeats` times in a row, along an axis or in the flattened array"""
     x, axis = (x.ravel(), 0) if axis is None else (x, axis_of(axis, x.ndim))
     size = x.shape[axis]
     if len(counts := listed(repeats)) != 1:
@@ -172,7 +176,7 @@ def repeat(xp: Any, x: Any, *, repeats: Any, axis: int | None = None) -> Any:
 
 @composite()
 def roll(xp: Any, x: Any, *, shift: Any, axis: Any = None) -> Any:
-    """x shifted along axes, or as a flat array; what leaves one end comes back at the other"""
+    """x moved by shift along axes, or as a flat array; what leaves one end enters the other"""
     if axis is None:
         return roll(x.ravel(), shift, 0).reshape(x.shape)
     shifts, axes = listed(shift), listed(axis)

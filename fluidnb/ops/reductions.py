@@ -50,8 +50,8 @@ def _restored(y: Variable, x: Variable, axis: Any) -> Variable:
     return y if y.shape == shape or not y.shape else y.reshape(shape)
 
 
-@primitive(_totalled)
-def reduce_sum(xp: Any, x: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+@primitive(_totalled, "reduce_sum")
+def sum(xp: Any, x: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
     """The sum over the given axes, or over all"""
     if x.size >= fast_paths.LARGE and xp is np:
         sums = fast_paths.quick_sums(x, sorted(axes_of(axis, x.ndim)))
@@ -60,7 +60,7 @@ def reduce_sum(xp: Any, x: Any, axis: Any = None, *, keepdims: bool = False) -> 
     return x.sum(axis, _total_dtype(x), keepdims=keepdims)
 
 
-@reduce_sum.gradient
+@sum.gradient
 def _(dy: Any, y: Any, x: Any, axis: Any) -> Any:
     return ops.broadcast_to(_restored(dy, x, axis), x.shape)
 
@@ -106,7 +106,7 @@ def _to_extremes(dy: Any, y: Any, x: Any, axis: Any, find: Any) -> Any:
         places = along(ops.iota(x.shape[axis]), axis, x.ndim)
         return ops.where(places == find(x, axis, keepdims=True), dy, 0)
     ties = x == _restored(y, x, axis)
-    return ops.where(ties, dy / reduce_sum(ties, axis, keepdims=True), 0)
+    return ops.where(ties, dy / sum(ties, axis, keepdims=True), 0)
 
 
 def _place(x: Variable, axis: Any, keepdims: bool) -> Type:
@@ -223,7 +223,7 @@ def _(dy: Any, y: Any, x: Any, axis: int | None) -> Any:
     return ops.swapaxes(_shifted(y, 1) * _scan_back(rows, dy), axis or 0, -1).reshape(x.shape)
 
 
-@primitive(same)
+@primitive(same, public=False)
 def linear_scan(xp: Any, a: Any, b: Any) -> Any:
     """h[t] = a[t] * h[t - 1] + b[t] along the last axis, for arrays of one shape"""
     a, h, reach = xp.array(a), xp.array(b), 1
@@ -269,7 +269,7 @@ def _(dy: Any, y: Any, x: Any, axis: Any, ddof: int) -> Any:
 
 @composite(promote="to_float")
 def std(xp: Any, x: Any, axis: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Any:
-    """The standard deviation; its gradient is 0 where the elements are equal"""
+    """The square root of var, with its ddof; the gradient is 0 where the elements are equal"""
     return xp.sqrt(var(x, axis, ddof, keepdims))
 
 
@@ -289,7 +289,7 @@ def _is_euclidean(ord: Any) -> bool:
 
 @composite(promote="to_float")
 def norm(xp: Any, x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
-    """The Euclidean norm over any axes, or a p-norm along one; its gradient at 0 is 0"""
+    """The Euclidean norm over any axes, or the ord-norm along one; its gradient at 0 is 0"""
     if not _is_euclidean(ord):
         require_number("ord", ord, 1)
         if len(axes_of(axis, x.ndim)) > 1:
@@ -313,7 +313,9 @@ def _(dy: Any, y: Any, x: Any, ord: Any, axis: Any) -> Any:
     return ops.sign(x) * _over(abs(x), _restored(y, x, axis)) ** (ord - 1) * _restored(dy, x, axis)
 
 
-@primitive(lambda x, axis: reduced(x.shape, axis, keepdims=True), differentiable=False)
+@primitive(
+    lambda x, axis: reduced(x.shape, axis, keepdims=True), differentiable=False, public=False
+)
 def finite_peak(xp: Any, x: Any, *, axis: Any) -> Any:
     """What to subtract before `exp`: the largest element, or 0 if there is no finite largest"""
     if not x.size:

@@ -1,5 +1,6 @@
 """Primitives whose kernel is the NumPy function of the same name."""
 
+import sys
 from typing import Any
 
 from fluidnb.ops.shapes import elementwise
@@ -25,4 +26,5 @@ def _define(
     name: str, doc: str, kernel: Function, shape: Function, traits: dict[str, Any]
 ) -> OpDef:
     kernel.__doc__ = doc
+    kernel.__module__ = sys._getframe(2).f_globals["__name__"]  # the family that defines it
     return primitive(shape, name, elementwise=True, ufunc=True, **traits)(kernel)

@@ -34,21 +34,21 @@ class Body:
 class Operator:
     """One op in a block: `outputs = type(*inputs, **attrs)`."""
 
-    __slots__ = (
-        "attrs",
-        "backward",
-        "block",
-        "blocks",
-        "body",
-        "definition",
-        "forward",
-        "inputs",
-        "origin",
-        "outputs",
-        "role",
-        "scope",
-        "source",
-    )
+    __slots__ = {
+        "attrs": "Its attributes by name: the arguments that are fixed when it is added.",
+        "backward": "The backward pass that generated it, if one did.",
+        "block": "The block that holds it.",
+        "blocks": "Its sub-blocks: a loop's step, or a condition's branches.",
+        "body": "For a grad op, the traced gradient rule that it runs.",
+        "definition": "Its entry in the registry.",
+        "forward": "For a generated op, the op that it was generated for.",
+        "inputs": "The variables that it reads, with those that its sub-blocks read from outside.",
+        "origin": "The op that it recomputes, or was lowered from.",
+        "outputs": "The variables that it computes.",
+        "role": '"forward", "backward" or "optimize".',
+        "scope": "The name scopes that it was added in, outermost first.",
+        "source": "The user's line that added it, with `.file` and `.line`.",
+    }
 
     def __init__(
         self,
@@ -61,25 +61,27 @@ class Operator:
     ) -> None:
         self.block = block
         self.definition = definition
-        self.inputs = Variables(inputs)  # with sub-blocks: also every outer variable they read
+        self.inputs = Variables(inputs)
         self.outputs = Variables(outputs)
         self.attrs = attrs
         self.source = source
         self.scope = block.program.scope
         self.role = block.program.role
-        self.blocks: tuple[Block, ...] = ()  # a loop's step, a condition's branches
+        self.blocks: tuple[Block, ...] = ()
         self.body: Body | None = None
-        self.forward: Operator | None = None  # the op that this one was generated for
-        self.backward: BackwardPass | None = None  # the pass that generated it
-        self.origin: Operator | None = None  # the op that this one recomputes or was lowered from
+        self.forward: Operator | None = None
+        self.backward: BackwardPass | None = None
+        self.origin: Operator | None = None
         for output in self.outputs:
             output.op = self
 
     @property
     def type(self) -> str:
+        """The kind of op, such as "tanh" or "tanh_grad"."""
         return self.definition.type
 
     def adopt(self, blocks: Sequence[Block]) -> None:
+        """Make `blocks` this op's sub-blocks."""
         self.blocks = tuple(blocks)
         for block in blocks:
             block.owner = self
@@ -100,7 +102,11 @@ class Operator:
 
 
 class Block:
-    """Ops in execution order. They may read variables of the enclosing blocks."""
+    """`ops` in execution order. They may read the variables of the `parent` block, and beyond.
+
+    It is number `idx` in its `program`. A sub-block has `inputs`, `outputs` and an `owner`, the
+    loop or condition that runs it. A grad block is the gradient of its `forward` block.
+    """
 
     def __init__(self, program: Program, idx: int, parent: Block | None) -> None:
         self.program = program
@@ -109,11 +115,12 @@ class Block:
         self.ops: list[Operator] = []
         self.inputs: list[Variable] = []
         self.outputs: list[Variable] = []
-        self.owner: Operator | None = None  # the loop or condition that runs this block
-        self.forward: Block | None = None  # the block that this one is the gradient of
+        self.owner: Operator | None = None
+        self.forward: Block | None = None
 
     @property
     def vars(self) -> dict[str, Variable]:
+        """This block's own variables, by name."""
         return {name: v for name, v in self.program.variables.items() if v.block is self}
 
     def add_variable(self, name: str, type: Type, kind: Kind = "result") -> Variable:
@@ -123,6 +130,7 @@ class Block:
         return variable
 
     def add_constant(self, array: Array, dtype: DType) -> Variable:
+        """Declare a fixed array. It goes in block 0, where every block can read it."""
         program = self.program
         name = program.fresh_name("constant")
         variable = program.blocks[0].add_variable(name, Type(array.shape, dtype), "constant")
@@ -130,6 +138,7 @@ class Block:
         return variable
 
     def add_input(self, name: str, type: Type) -> Variable:
+        """Declare the next argument of a sub-block."""
         self.inputs.append(self.add_variable(name, type, "input"))
         return self.inputs[-1]
 

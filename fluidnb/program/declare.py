@@ -27,7 +27,10 @@ def glorot_uniform(random: np.random.Generator, shape: tuple[int, ...]) -> Array
 
 @atomic
 def data(name: str, shape: Any, dtype: Any = "float32") -> Variable:
-    """Declare an input that each run feeds. A size is a number or a name such as "batch"."""
+    """Declare an input that each run feeds under this `name`.
+
+    Each size in `shape` is a number or a name such as "batch". Labels and ids need `dtype="int64"`.
+    """
     program = open_program("fl.data")
     type = Type(as_shape(shape), as_dtype(dtype))
     if any(isinstance(size, Dim) and (size.is_unknown or not size.is_name) for size in type.shape):
@@ -51,10 +54,11 @@ def parameter(
     value: Any = None,
     initializer: Initializer = glorot_uniform,
 ) -> Variable:
-    """Declare a trainable array, initialised from the program's seed and its name, or `value`.
+    """Declare a trainable array with this `name` and `shape`, or with this first `value`.
 
-    It is float32 unless `dtype` or a float array as `value` says otherwise. Declaring it again
-    in the same way returns the same variable, with its current value.
+    Without a value, `initializer` draws one from the program's seed and the name; see
+    fl.initializers. It is float32 unless `dtype` or a float array as the value says otherwise.
+    Declaring it again in the same way returns the same variable, with its current `.value`.
     """
     program = open_program("fl.parameter")
     name = program.scoped(name)
@@ -79,7 +83,10 @@ def parameter(
 
 @atomic
 def state(name: str, value: Any, shape: Any = None, dtype: Any = "float32") -> Variable:
-    """Declare an array that persists and is saved but not trained, such as a running mean."""
+    """Declare an array that persists and is saved but not trained, such as a running mean.
+
+    It has this `name` and `dtype`, and starts as `value`: an array, or a number to fill `shape`.
+    """
     program = open_program("fl.state")
     return _declare_stored(program, program.scoped(name), shape, as_dtype(dtype), value, "state")
 

@@ -3,6 +3,7 @@
 `fluidnb/__init__.py` fills these in, so that this layer imports nothing above it.
 """
 
+import inspect
 from collections.abc import Callable
 from contextvars import ContextVar
 from types import ModuleType
@@ -15,14 +16,37 @@ append_backward: Callable[..., Any]
 views: Callable[[], ModuleType]  # a function, because drawing libraries load on first use
 
 open_programs: ContextVar[tuple[Any, ...]] = ContextVar("open programs", default=())
+_methods: list[Any] = []
+
+
+def install(
+    library: ModuleType, backward: Callable[..., Any], load_views: Callable[[], ModuleType]
+) -> None:
+    global ops, append_backward, views
+    ops, append_backward, views = library, backward, load_views
+    for method in _methods:
+        function = op(method.__name__)
+        method.__doc__, method.__signature__ = function.__doc__, inspect.signature(function)
 
 
 def op(name: str) -> Any:
-    """The op that stands for an operator or a NumPy function."""
-    function = getattr(ops, name, None)  # noqa: F821 (set on import)
+    """The op that stands for an operator or a NumPy function, such as "add" or "linalg.inv"."""
+    family, _, last = name.rpartition(".")
+    function = getattr(getattr(ops, family, None) if family else ops, last, None)
     if not callable(function):
         raise Error(
             f"NumPy's `{name}` has no op, so it cannot take a variable or a named size.",
             "Write it with fluidnb's ops, or define an op for it with @fl.op.",
         )
     return function
+
+
+def as_method(name: str) -> Callable[..., Any]:
+    """An op as a variable's method, with the op's own help."""
+
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return op(name)(*args, **kwargs)
+
+    method.__name__ = method.__qualname__ = name
+    _methods.append(method)
+    return method

@@ -28,7 +28,9 @@ _open: ContextVar[tuple[Program, ...]] = hooks.open_programs
 class Program:
     """A computation graph and its parameters. Build in it with `with fl.Program() as program:`.
 
-    `seed` decides the initial parameters and the dropout masks.
+    `seed` decides the initial parameters and the dropout masks. `blocks[0].ops` holds the ops in
+    order, `variables` every variable by name, and `passes` the log of each backward pass.
+    `print(program)` lists it, and a notebook draws it.
     """
 
     def __init__(self, seed: int = 0) -> None:
@@ -58,14 +60,16 @@ class Program:
 
     @property
     def parameters(self) -> Variables:
+        """The trainable variables, in the order of their declaration."""
         return Variables(v for v in self.variables.values() if v.kind == "parameter")
 
     @property
     def default_float(self) -> DType:
+        """The dtype of floats that are given none: the widest declared so far."""
         return FLOAT32 if self.float_dtype is None else self.float_dtype
 
     def var(self, name: str) -> Variable:
-        """The variable of this name, in any block."""
+        """The variable called `name`, in any block."""
         return self.find(name)
 
     def find(self, item: object, where: str = "", error: type[Error] = Error) -> Variable:
@@ -100,7 +104,10 @@ class Program:
         parameter_list: Iterable[Variable | str] | None = None,
         no_grad_set: Iterable[Variable | str] | None = None,
     ) -> list[tuple[Variable, Variable | None]]:
-        """The same as `fl.append_backward`; the loss may be given by name."""
+        """The same as `fl.append_backward`, but the `loss` may be given by name.
+
+        `parameter_list` picks the parameters, and `no_grad_set` adds to the stops.
+        """
         return hooks.append_backward(self.find(loss), parameter_list, no_grad_set)  # type: ignore[no-any-return]
 
     def to_dot(self) -> str:
@@ -149,12 +156,14 @@ class Program:
             self.changed(setattr, self, "float_dtype", widest)
 
     def count(self, stem: str) -> int:
+        """The next number for a stem, from 0."""
         number = self.counters.get(stem, 0)
         self.counters[stem] = number + 1
         self.changed(self.counters.__setitem__, stem, number)
         return number
 
     def fresh_name(self, stem: str) -> str:
+        """A name for an op's result, such as `tanh_3`."""
         return f"{stem}_{self.count(stem)}"
 
     def fresh_size(self) -> Dim:
@@ -162,11 +171,13 @@ class Program:
         return Dim(f"?{self.count('?')}")
 
     def scoped(self, name: str) -> str:
+        """A name with the open name scopes before it."""
         if not isinstance(name, str) or not name:
             raise Error(f"A name is a string with at least one character, but got {name!r}.")
         return "/".join((*self.scope, name))
 
     def register(self, variable: Variable) -> None:
+        """Enter a variable in the table of names. A name in use gets a suffix."""
         wanted = variable.name
         while variable.name in self.variables:
             variable.name = f"{wanted}#{self.count(wanted + '#') + 2}"
@@ -177,6 +188,7 @@ class Program:
         self.changed(self.variables.pop, variable.name)
 
     def rename(self, variable: Variable, name: str) -> None:
+        """Enter a variable under another name. Users call `Variable.named`."""
         self.changed(self._restore_name, variable, variable.name)
         del self.variables[variable.name]
         variable.name = name

@@ -48,7 +48,7 @@ def as_array(value: Any, what: str, error: type[Error] = ShapeError) -> Array:
     if array.dtype.kind not in "biuf":
         found = f"an array of {array.dtype}" if array.ndim else repr(value)
         raise error(f"{what} must hold real numbers, but got {found}.", remedy)
-    if np.ma.is_masked(value):
+    if hasattr(value, "mask") and np.ma.is_masked(value):  # `np.ma` is slow to import
         raise error(f"{what} has masked elements.", "Say what they hold, with `.filled(0)`.")
     return array
 

@@ -18,17 +18,10 @@ if TYPE_CHECKING:
     from fluidnb.program.block import Block, Operator
     from fluidnb.program.program import Program
 
-# "state" persists like a parameter but is not trained; "input" is an argument of a sub-block.
 Kind: TypeAlias = Literal["data", "parameter", "state", "constant", "input", "result"]
 
 
-def _method(name: str) -> Callable[..., Variable]:
-    def method(self: Variable, *args: Any, **kwargs: Any) -> Variable:
-        result: Variable = hooks.op(name)(self, *args, **kwargs)
-        return result
-
-    method.__doc__ = f"The same as `fl.{name}` on this variable."
-    return method
+_method: Callable[[str], Callable[..., Variable]] = hooks.as_method
 
 
 def _reflected(name: str) -> Callable[[Variable, Any], Variable]:
@@ -40,22 +33,25 @@ def _is_operand(value: object) -> bool:
 
 
 class Variable:
-    """A value in a program, assigned once: data, a parameter, a constant or an op's result."""
+    """A value in a program, assigned once: data, a parameter, a constant or an op's result.
 
-    __slots__ = (
-        "_place",
-        "block",
-        "dtype",
-        "kind",
-        "label",
-        "name",
-        "op",
-        "origin",
-        "shape",
-        "stop_gradient",
-        "stored",
-        "weak",
-    )
+    It has NumPy's operators, indexing and common methods, and each of them adds an op.
+    """
+
+    __slots__ = {
+        "_place": None,
+        "block": "The block that holds it.",
+        "dtype": "Its NumPy dtype.",
+        "kind": '"data", "parameter", "state", "constant", "result", or a sub-block\'s "input".',
+        "label": "What views call it, where that is not its name.",
+        "name": "Its name in the program, for feeds and fetches. Change it with `named`.",
+        "op": "The op that computes it; None if it is declared.",
+        "origin": "The forward variable that it stands in for, in a grad block.",
+        "shape": 'Its sizes: numbers, names such as "batch", or formulas of names.',
+        "stop_gradient": "Set it to keep gradients from this variable. It is true for data.",
+        "stored": "A parameter's array, on any device; a constant's, unrounded. Read `value`.",
+        "weak": "Whether it was given no dtype, and so adopts that of the floats that it meets.",
+    }
 
     def __init__(self, block: Block, name: str, type: Type, kind: Kind) -> None:
         self._place = 0
@@ -66,29 +62,34 @@ class Variable:
         self.kind = kind
         self.op: Operator | None = None
         self.stop_gradient = kind in ("data", "state", "constant")
-        self.label: str | None = None  # what views call it, where that is not its name
-        self.origin: Variable | None = None  # the forward variable that this one stands in for
-        self.stored: Any = None  # a parameter's array, on any device; a constant's, unrounded
-        self.weak = False  # no dtype was asked for, so it adopts that of the floats it meets
+        self.label: str | None = None
+        self.origin: Variable | None = None
+        self.stored: Any = None
+        self.weak = False
 
     @property
     def program(self) -> Program:
+        """The program that it belongs to."""
         return self.block.program
 
     @property
     def type(self) -> Type:
+        """Its shape and dtype together."""
         return Type(self.shape, self.dtype)
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def size(self) -> Size:
+        """The number of elements: a formula, if the shape has names."""
         return prod(self.shape)
 
     @property
     def is_float(self) -> bool:
+        """Whether it holds floats. Only they have gradients."""
         return self.dtype.kind == "f"
 
     @property
@@ -121,7 +122,7 @@ class Variable:
             )
 
     def place_in(self, siblings: Sequence[Variable]) -> int:
-        """Its index among its op's outputs or its block's inputs, without a search each time."""
+        """Its index among `siblings`: its op's outputs or its block's inputs."""
         if self._place >= len(siblings) or siblings[self._place] is not self:
             for place, sibling in enumerate(siblings):
                 sibling._place = place
@@ -129,7 +130,7 @@ class Variable:
         return self._place
 
     def named(self, name: str) -> Variable:
-        """Rename an op's result, for fetching and for the views. A name in use gets a suffix."""
+        """Give an op's result a `name`, for fetching and for the views, and return it."""
         if self.kind != "result":
             raise Error(f"`{self.name}` is not an op's result, so it keeps its declared name.")
         if (scoped := self.program.scoped(name)) != self.name:
@@ -176,17 +177,21 @@ class Variable:
         return self
 
     def reshape(self, *shape: Any) -> Variable:
-        return _method("reshape")(self, shape[0] if len(shape) == 1 else shape)
+        """The same elements in another `shape`, a tuple or several sizes. One may be -1."""
+        return hooks.op("reshape")(self, shape[0] if len(shape) == 1 else shape)  # type: ignore[no-any-return]
 
     def transpose(self, *axes: Any) -> Variable:
-        return _method("transpose")(self, axes[0] if len(axes) == 1 else axes or None)
+        """The variable with its `axes` in the given order, or reversed."""
+        return hooks.op("transpose")(self, axes[0] if len(axes) == 1 else axes or None)  # type: ignore[no-any-return]
 
     @property
     def T(self) -> Variable:
+        """The variable with its axes reversed."""
         return self.transpose()
 
     @property
     def mT(self) -> Variable:
+        """The variable with its last two axes exchanged."""
         return self.swapaxes(-1, -2)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
@@ -196,7 +201,8 @@ class Variable:
         return hooks.op(name)(*inputs, **options)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        return hooks.op(function.__name__)(*args, **kwargs)
+        name = f"{function.__module__}.{function.__name__}".removeprefix("numpy.")
+        return hooks.op(name)(*args, **kwargs)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -222,7 +228,8 @@ class Variable:
     def __contains__(self, item: object) -> NoReturn:
         self._refuse("searched with `in`", "Write `fl.any(x == value)`.")
 
-    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def __array__(self, *_: Any, **__: Any) -> NoReturn:
+        """An error: a variable has a value only in a run. Fetch it with Executor.run."""
         self._refuse(
             "used as a NumPy array or a Python number",
             "Use fluidnb's ops (fl.stack joins variables), or fetch it with Executor.run.",
@@ -233,8 +240,9 @@ class Variable:
     def __format__(self, spec: str) -> str:
         return self.__array__() if spec[-1:] in tuple("defg%") else format(repr(self), spec)
 
-    def __copy__(self, memo: object = None) -> Variable:
-        return self  # it is assigned once, so it is its own copy
+    def __copy__(self, _: object = None) -> Variable:
+        """The variable itself: it is assigned once, so a copy could never differ."""
+        return self
 
     __deepcopy__ = copy = __copy__
 

@@ -24,3 +24,7 @@ __all__ = [
     "primitive",
     "user_ops",
 ]
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, ClassVar, Literal, TypeAlias, TypeVar
+from typing import Any, ClassVar, Literal, Self, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -50,19 +50,21 @@ class OpDef:
     ufunc: bool = False  # its kernel is the NumPy function of the same name
     forward: OpDef | None = None  # the op whose grad op this is
     registered: bool = True
+    public: bool = True  # false keeps a built-in op out of `fl`
     successor: OpDef | None = field(default=None, init=False)
     has_blocks: ClassVar[bool] = False  # a loop or a condition
     opaque: ClassVar[bool] = False  # another library's kernel: never traced, probed or given copies
 
     def __post_init__(self) -> None:
-        self.__name__ = self.type
-        self.__doc__ = getattr(self.kernel, "__doc__", None)
+        self.__name__ = self.__qualname__ = self.type
+        self.__module__ = getattr(self.kernel, "__module__", __name__)
+        self.__doc__ = getattr(self.kernel, "__doc__", None) or f"Add the op `{self.type}`."
         parameters = [*inspect.signature(self.kernel).parameters.values()] if self.kernel else []
         if self.primitive:
             self.takes_out = any(p.name == "out" for p in parameters)
             self.is_random = any(p.name == "counter" for p in parameters)
             parameters = [p for p in parameters if p.name not in ("out", "counter")]
-        self.__signature__ = inspect.Signature(parameters[1:])
+        self.__signature__ = _as_called(parameters[1:])
         named = [p for p in parameters[1:] if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         self.input_names = [
             p.name for p in named if p.kind is not p.KEYWORD_ONLY and p.default is p.empty
@@ -70,6 +72,10 @@ class OpDef:
         self.defaults: Attrs = {p.name: p.default for p in named if p.name not in self.input_names}
         self.variadic = any(p.kind is p.VAR_POSITIONAL for p in parameters)
         self.takes_any_attribute = any(p.kind is p.VAR_KEYWORD for p in parameters)
+
+    def __get__(self, instance: object, owner: object = None) -> Self:
+        """With this, `help()` takes an op for a function, and shows its signature."""
+        return self
 
     @property
     def current(self) -> OpDef:
@@ -154,6 +160,19 @@ class OpDef:
 
     def __repr__(self) -> str:
         return f"<op {self.type}>"
+
+
+def _as_called(parameters: list[inspect.Parameter]) -> inspect.Signature:
+    """A kernel's `*` marks where the attributes start, but a caller may pass them by position."""
+    try:
+        return inspect.Signature(
+            [
+                p.replace(kind=p.POSITIONAL_OR_KEYWORD) if p.kind is p.KEYWORD_ONLY else p
+                for p in parameters
+            ]
+        )
+    except ValueError:  # they follow `*inputs`, or one without a default follows one with
+        return inspect.Signature(parameters)
 
 
 def require_callable(rule: object, type: str) -> None:

@@ -44,9 +44,10 @@ def op(
 ) -> Any:
     """Define an op from its kernel, `kernel(xp, *inputs, **attrs)`; `xp` is NumPy or CuPy.
 
-    Parameters with defaults are attributes. `shape(*inputs, **attrs)` gives the output's shape
-    (a list of shapes for several outputs, `None` for a size that depends on the values); without
-    it, the shape is inferred. Give the op its gradient rule with `@my_op.gradient`.
+    Use it as a decorator, and give the op its gradient rule with `@my_op.gradient`. Parameters with
+    defaults are attributes. `shape(*inputs, **attrs)` gives the output's shape (a list of shapes
+    for several outputs, `None` for a size that depends on the values); without it, the shape is
+    inferred. `name` is the op's type, by default the kernel's name.
     """
     if kernel is None:
         return lambda kernel: op(kernel, shape=shape, name=name)
@@ -65,7 +66,10 @@ def op(
 
 
 def composite(name: str | None = None, **traits: Any) -> Callable[[Function], OpDef]:
-    """Define a built-in op in terms of other ops. Without a rule, its body is differentiated."""
+    """Define a built-in op in terms of other ops. Without a rule, its body is differentiated.
+
+    Its type is `name`, or the kernel's own. `traits` are fields of OpDef.
+    """
     return lambda kernel: register(OpDef(name or kernel.__name__.lstrip("_"), kernel, **traits))
 
 
@@ -74,9 +78,10 @@ def primitive(
 ) -> Callable[[Function], OpDef]:
     """Define a built-in op whose kernel runs on arrays. Each back end implements only these.
 
-    A kernel with an `out` parameter may be handed an array to write into: any input of an
-    elementwise op, or the first input of an op that adds into it. One with a `counter`
-    parameter gets the (seed, run, *steps) that decide its random numbers.
+    `shape` is its shape rule; `name` and `traits` are as in `composite`. A kernel with an `out`
+    parameter may be handed an array to write into: any input of an elementwise op, or the first
+    input of an op that adds into it. One with a `counter` parameter gets the (seed, run, *steps)
+    that decide its random numbers.
     """
     return composite(name, shape_rule=shape, primitive=True, **traits)
 

@@ -53,7 +53,7 @@ def test_the_bar_shows_the_loss_and_the_history_has_each_step(capsys):
     history = fl.train(Adam(0.1).minimize(model()), FEED, epochs=30, batch_size=5)
     assert len(history) == 60 and len(history.epochs) == 30 and history.stopped is None
     assert history.epochs[-1] < history.epochs[0] / 4
-    assert f"loss {history[-1]:.4g}" in capsys.readouterr().err
+    assert f"loss {history[-1]:.4g}" in "".join(capsys.readouterr())
 
 
 def test_ctrl_c_returns_the_history_so_far():

@@ -217,6 +217,22 @@ row("einsum('...j,j', x, y)", x=real("c a b"), y=real("b"))
 row("einsum('iij->ji', x)", x=real("a a b"))
 row("einsum('ij,jk,k->i', x, y, z)", x=real(), y=real("b c"), z=real("c"))
 
+# Linear algebra. The diagonal keeps the matrices far from singular.
+_STACK, _SOUND = real("c a a"), "x + 9 * eye(x.shape[-1])"
+for name in ("inv", "det", "slogdet"):
+    row(f"{name}({_SOUND})", f"linalg.{name}({_SOUND})", x=_STACK)
+row("slogdet(x)", "linalg.slogdet(x)", None, x=real("3 3"))
+for right in ("a", "a b", "2 1 a b"):
+    row(f"solve({_SOUND}, y)", f"linalg.solve({_SOUND}, y)", x=_STACK, y=real(right))
+row(
+    "cholesky(x @ x.mT + eye(x.shape[-1]))",
+    "linalg.cholesky(x @ x.mT + eye(x.shape[-1]))",
+    x=_STACK,
+)
+row(f"cholesky({_SOUND})", f"linalg.cholesky({_SOUND})", None, x=_STACK)
+row("signed_log_det(x)", "stack(linalg.slogdet(x))", None, true_gradient=False, x=real("3 3"))
+row("cofactors(x)", "linalg.det(x) * linalg.inv(x).T", None, x=real("3 3"))
+
 # Layout
 row("reshape(x, (x.shape[1], x.shape[0]))")
 row("x.reshape(-1, 2)", x=real("a 4"))

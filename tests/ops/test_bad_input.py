@@ -60,8 +60,7 @@ def _calls():
     for row in ROWS + [Row(call, "", None, {"x": real("a a")}, True, True) for call in by_name]:
         for node in ast.walk(ast.parse(row.ours)):
             name = getattr(getattr(node, "func", None), "id", "")
-            public = getattr(fl, name, None)
-            if public is not None and public is getattr(fl.ops, name, None):
+            if name in fl.ops.PUBLIC:
                 count = len(node.args) + len(node.keywords)
                 if count > longest.get(name, (0,))[0] and "lambda" not in row.ours:
                     longest[name] = count, ast.unparse(node), row
@@ -125,8 +124,9 @@ def _fault(expression, arrays):
     try:
         values = run(program, arrays, fetches, training=True)
     except fl.Error as error:
-        # Only a run can see that fed indices are out of range.
-        return None if " is out of " in error.problem else f"at run time: {error.problem}"
+        # Only a run can see that fed indices are out of range, or that a matrix is singular.
+        is_fed = " is out of " in error.problem or "LinAlgError" in error.problem
+        return None if is_fed else f"at run time: {error.problem}"
     for v, array in zip(fetches, values, strict=True):
         if v.dtype != array.dtype or (v.shape != array.shape and "?" not in str(v.shape)):
             return f"declared {v.type}, but gave {array.dtype}{array.shape}"
@@ -141,8 +141,7 @@ def test_strange_arguments_are_refused_at_once_or_work(call):
 
 def test_the_sweep_reaches_every_public_op():
     swept = {call.partition("(")[0] for call in CALLS}
-    public = {name for name, value in vars(fl).items() if value is getattr(fl.ops, name, None)}
-    assert {name for name in public if callable(getattr(fl, name))} - swept == {"is_training"}
+    assert fl.ops.PUBLIC.keys() - swept == {"is_training"}
 
 
 @pytest.mark.parametrize(
