@@ -8,7 +8,8 @@ from types import SimpleNamespace
 RATE = 1e-6  # so that no side fits its one batch, which would fill it with slow subnormals
 
 
-def fluidnb(weights, data, loss, train, backend="auto", builtin=False, device="cpu"):
+def built(weights, data, loss, builtin=False):
+    """A model's loss, in a new fluidnb program."""
     import fluidnb as fl
 
     def scan(step, x, states, hidden, lengths=None):
@@ -30,13 +31,20 @@ def fluidnb(weights, data, loss, train, backend="auto", builtin=False, device="c
         pool=fl.max_pool2d,
         cross_entropy=lambda logits, labels: fl.mean(fl.softmax_cross_entropy(logits, labels)),
     )
-    with fl.Program() as program:
+    with fl.Program():
         names = ("batch",) if "label" in data else ("time", "batch")
         fed = {
             n: fl.data(n, (*names[-a.ndim :], *a.shape[len(names) :]), a.dtype)
             for n, a in data.items()
         }
-        total = loss(xp, {n: fl.parameter(n, value=a) for n, a in weights.items()}, fed)
+        return loss(xp, {n: fl.parameter(n, value=a) for n, a in weights.items()}, fed)
+
+
+def fluidnb(weights, data, loss, train, backend="auto", builtin=False, device="cpu"):
+    import fluidnb as fl
+
+    total = built(weights, data, loss, builtin)
+    program = total.program
     if train:
         fetches = [fl.optimizer.Adam(RATE).minimize(total)]
     else:

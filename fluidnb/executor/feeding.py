@@ -37,17 +37,22 @@ def read_feed(program: Program, feed: Feed | None, take: Converter = convert) ->
         variable = _data(program, key)
         if variable in fed.arrays:
             raise FeedError(f"`{variable.name}` is fed twice, by name and as a variable.")
-        what = f"The feed for `{variable.name}`"
-        try:
-            array = take(value, variable.dtype, what, FeedError)
-        except FeedError:
-            if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack_device__"):
-                raise
-            array = convert(to_host(from_dlpack(value, what)), variable.dtype, what, FeedError)
+        is_ready = type(value) is np.ndarray and value.dtype is variable.dtype
+        array = value if is_ready else _converted(variable, value, take)
         if array.shape != variable.shape:
             _bind_sizes(variable, array.shape, fed)
         fed.arrays[variable] = array
     return fed
+
+
+def _converted(variable: Variable, value: Any, take: Converter) -> Any:
+    what = f"The feed for `{variable.name}`"
+    try:
+        return take(value, variable.dtype, what, FeedError)
+    except FeedError:
+        if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack_device__"):
+            raise
+        return convert(to_host(from_dlpack(value, what)), variable.dtype, what, FeedError)
 
 
 def is_on_gpu(value: Any) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -152,20 +153,10 @@ class Region:
         layout = self._layouts(*[sizes[name] for name in self._names])
         if layout is None:
             raise LeaveToNumpy
-        outputs = [np.empty(shape, dtype) for shape, dtype in layout.outputs]
-        control, scratch = (
-            np.zeros(self._control_size, np.int64),
-            self._scratch.take(layout.scratch),
-        )
-        words = np.array(counter, np.uint64)
-        arrays = (
-            layout.table,
-            control,
-            words,
-            scratch,
-            *map(np.ascontiguousarray, inputs),
-            *outputs,
-        )
+        outputs = [*itertools.starmap(np.empty, layout.outputs)]
+        control, words = np.zeros(self._control_size, np.int64), np.array(counter, np.uint64)
+        scratch, dense = self._scratch.take(layout.scratch), map(np.ascontiguousarray, inputs)
+        arrays = (layout.table, control, words, scratch, *dense, *outputs)
         if self.after_phase is None:
             self._launch(layout, arrays)
         else:
