@@ -193,6 +193,18 @@ def test_later_runs_never_alter_results(threaded):
     assert all(map(np.array_equal, first, kept))
 
 
+def test_a_large_results_memory_is_used_again_only_when_no_view_of_it_is_left():
+    with fl.Program() as program:
+        y = fl.data("x", ("n", 300)) * 2 + 1
+
+    def run(value):
+        return COMPILED.run(program, {"x": np.full((300, 300), value, "float32")}, [y])[0]
+
+    corner, buffer = run(1).T[:2, 1:], memoryview(run(2)[5])
+    addresses = {run(value).ctypes.data for value in range(3, 9)}
+    assert len(addresses) == 1 and np.all(corner == 3) and set(buffer.tolist()) == {5}
+
+
 def test_threads_can_run_one_program(threaded):
     program, loss = rnn(32)
     fetches, feeds = with_gradients(loss), [{"x": normal(50, 3 + i, 3)} for i in range(4)] * 25

@@ -52,10 +52,11 @@ def emit_regions(
 
     cut_into_regions(block, compiles, is_large)
     module, scratch, regions = Module(), Scratch(), list[Region]()
+    results = set(block.outputs)
     for op in block.walk():
         if op.definition is REGION:
             own = sizes_of(op, sizes)
             plan = schedule(op, own, target.panel)
-            regions.append(Region(plan, module, target, own, scratch))
+            regions.append(Region(plan, module, target, own, scratch, results))
             op.attrs["run"] = regions[-1]
     return module, regions

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
-import itertools
+import math
+import operator
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,13 +23,14 @@ from fluidnb.executor.native.scratch import LINE, Scratch
 from fluidnb.executor.native.target import Library, Target
 from fluidnb.executor.runtime import LeaveToNumpy
 from fluidnb.ops.shapes import product
-from fluidnb.program import Array, Operator, Size
+from fluidnb.program import Array, Operator, Size, Variable
 from fluidnb.program.dims import evaluate
 
 # Estimated nanoseconds from which it pays to...
 _SHARE_KERNEL = 4_000  # give threads a piece each
 _WAKE_THREADS = 100_000
 _WAIT_IN_PYTHON = 100_000_000  # where Ctrl-C can reach
+_WORTH_LENDING = 2**16  # elements
 _KERNELS_PER_PHASE = 16  # so that a profile can tell them apart
 
 
@@ -73,7 +75,7 @@ class _Layout(NamedTuple):
 
     table: Array
     scratch: int
-    outputs: list[tuple[tuple[int, ...], Any]]
+    outputs: list[Callable[[], Array]]  # each makes an empty one
     cost: float
     helpers: int
 
@@ -88,10 +90,13 @@ class Region:
         target: Target,
         sizes: Mapping[str, int],
         scratch: Scratch,
+        results: Container[Variable],
     ) -> None:
         """Adds the region's functions to `module`."""
         self.schedule, self._scratch, self._run = schedule, scratch, threads.driver(target)
         self._names = list(sizes)
+        # Only for a run's results: keeping memory for values on the way would raise the peak.
+        self._lenders = {v: Scratch(most_spare=1) for v in schedule.outputs if v in results}
         typical = functools.partial(evaluate, sizes={n: max(s, 2) for n, s in sizes.items()})
         self.phases = _phases(schedule.kernels, typical)
         self._calls: dict[Kernel, tuple[str, list[Size | Buffer]]] = {}  # a function, its slots
@@ -123,8 +128,12 @@ class Region:
         shared = sum(cost for cost, count in zip(costs, pieces, strict=True) if count > 1)
         most = min(threads.thread_count(), max(pieces)) if shared > _WAKE_THREADS else 1
         table = self._table([min(count, most) for count in pieces], offsets, size)
-        outputs = [(evaluate(v.shape, sizes), v.dtype) for v in schedule.outputs]
+        outputs = [self._maker(v, evaluate(v.shape, sizes)) for v in schedule.outputs]
         return _Layout(table, total, outputs, sum(costs), most - 1)
+
+    def _maker(self, output: Variable, shape: tuple[int, ...]) -> Callable[[], Array]:
+        lender = self._lenders.get(output) if math.prod(shape) >= _WORTH_LENDING else None
+        return functools.partial(lender.lend if lender else np.empty, shape, output.dtype)
 
     def _table(
         self, pieces: Sequence[int], offsets: Mapping[Buffer, int], size: Callable[[Size], int]
@@ -153,7 +162,7 @@ class Region:
         layout = self._layouts(*[sizes[name] for name in self._names])
         if layout is None:
             raise LeaveToNumpy
-        outputs = [*itertools.starmap(np.empty, layout.outputs)]
+        outputs = [*map(operator.call, layout.outputs)]
         control, words = np.zeros(self._control_size, np.int64), np.array(counter, np.uint64)
         scratch, dense = self._scratch.take(layout.scratch), map(np.ascontiguousarray, inputs)
         arrays = (layout.table, control, words, scratch, *dense, *outputs)
