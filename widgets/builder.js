@@ -38,7 +38,7 @@ export function builderPanel(kernel) {
   const written = () => Object.fromEntries(inputs().map((input) => [input.name, input.value]));
   const preview = kernel.latest("preview", ({ ok, words }) => {
     verdict.className = `fl-preview ${ok ? "good" : ok === null ? "note" : "fault"}`;
-    verdict.textContent = `${ok ? "✓ " : ok === null ? "" : "✕ "}${words}`;
+    verdict.textContent = `${ok ? "✓ " : ok === null ? "" : "✕ "}${words.replaceAll("`", "")}`;
     add.disabled = !ok;
   });
   const check = () => preview(what, written());

@@ -2,7 +2,8 @@
 
 import { clamp, h } from "./dom.js";
 
-const READABLE = 0.62; // the smallest scale at which a scene opens
+const READABLE = 0.6; // a selection is shown at this scale or more
+const OVERVIEW = 0.2; // the smallest scale at which a scene opens
 const MARGIN = 36;
 
 /** @typedef {[number, number, number, number]} Box left, top, width and height */
@@ -17,6 +18,8 @@ export class Camera {
   /** Until the user zooms, the scale follows the stage's width. */
   zoomed = false;
   dragged = false;
+  /** What to show once the stage has a size. @type {(() => void) | null} */
+  #waiting = null;
   #thumbs = [h("div", { class: "fl-thumb across" }), h("div", { class: "fl-thumb down" })];
 
   /** @param {HTMLElement} stage @param {SVGGElement} content */
@@ -28,16 +31,18 @@ export class Camera {
     stage.addEventListener("pointerdown", (event) => this.#drag(event));
   }
 
-  /** Fill the stage's width if that is readable, and take the height that this needs. */
+  /** Bring every lane into view, and take the height that this needs. */
   frame() {
     const room = this.stage.clientWidth;
     if (!room) return;
     if (!this.zoomed) {
       const whole = Math.min(1, room / this.width, this.tallest / this.height);
-      this.scale = whole >= 0.76 ? whole : clamp(room / this.width, READABLE, 1);
-      this.stage.style.minHeight = `${clamp(this.height * this.scale, 180, this.tallest)}px`;
+      this.scale = whole >= 0.76 ? whole : clamp(room / this.width, OVERVIEW, 1);
+      const height = this.height * Math.max(this.scale, READABLE);
+      this.stage.style.minHeight = `${clamp(height, 180, this.tallest)}px`;
     }
     this.move(0, 0);
+    this.#waiting?.();
   }
 
   /** Show all of the scene. */
@@ -75,11 +80,24 @@ export class Camera {
     });
   }
 
+  /** Zoom in on a box if its words are too small to read. It stays where it is.
+   * @param {Box} box
+   */
+  #approach([left, top, width, height]) {
+    if (this.scale >= 0.8 * READABLE) return;
+    const [x, y] = [left + width / 2, top + height / 2];
+    this.zoom(READABLE / this.scale, this.x + x * this.scale, this.y + y * this.scale);
+  }
+
   /** Centre on a box, along each axis on which its corner is out of sight.
    * @param {Box} box
    * @param {number} [border] how near the stage's edge counts as out of sight
    */
-  show([left, top, width, height], border = 0) {
+  show(box, border = 0) {
+    this.#waiting = this.stage.clientWidth ? null : () => this.show(box, border);
+    if (this.#waiting) return;
+    if (!this.zoomed) this.#approach(box);
+    const [left, top, width, height] = box;
     /** @param {number} start @param {number} size @param {number} room */
     const shift = (start, size, room) => {
       const seen = Math.min(size, room - 2 * MARGIN);

@@ -73,11 +73,11 @@ function inspector(kernel) {
   const inspect = kernel.latest("inspect", (markup) => {
     if (kernel.get("selection") !== null) body.innerHTML = markup;
   });
-  kernel.watch(["selection", "step", "_scene"], () => {
+  kernel.watch(["selection", "step", "inner_steps", "_scene"], () => {
     const selection = kernel.get("selection");
     element.classList.toggle("empty", selection === null);
     if (selection === null) body.replaceChildren(help);
-    else inspect(selection, kernel.get("step"));
+    else inspect(selection, kernel.steps);
   });
   return element;
 }

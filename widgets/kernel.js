@@ -32,6 +32,11 @@ export class Kernel {
     return this.#model.get(name);
   }
 
+  /** The time index in each loop, outermost first. @returns {number[]} */
+  get steps() {
+    return [this.get("step") ?? 0, ...(this.get("inner_steps") ?? [])];
+  }
+
   /** @param {Record<string, unknown>} traits */
   set(traits) {
     for (const [name, value] of Object.entries(traits)) this.#model.set(name, value);
@@ -75,6 +80,16 @@ export class Kernel {
       if (next) asker(.../** @type {unknown[]} */ (next));
     };
     return asker;
+  }
+
+  /** Jupyter says only that the connection changed, as on a restart. An answer shows which way.
+   * @param {(isAlive: boolean) => void} listener
+   */
+  watchConnection(listener) {
+    this.#listen("comm_live_update", () => {
+      listener(false);
+      this.ask("ping").then(listener, () => {});
+    });
   }
 
   /** @param {() => void} cleanup runs when the view is removed */

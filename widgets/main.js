@@ -17,6 +17,8 @@ const PANELS = {
   report: reportPanel,
 };
 
+const STOPPED = "The kernel that drew this has stopped. Run the cell again to use it.";
+
 /** @param {{model: import("./kernel.js").Model, el: HTMLElement}} host */
 function render({ model, el }) {
   const kernel = new Kernel(model);
@@ -28,7 +30,13 @@ function render({ model, el }) {
   const root = h("div", { class: "fl fl-view", onkeydown: keepKey }, pictures, error);
   el.classList.add("fl-host");
   el.append(root);
-  root.append(PANELS[kernel.get("_panel")](kernel));
+  const panel = PANELS[kernel.get("_panel")](kernel);
+  const stopped = h("div", { class: "fl-stopped", role: "status", hidden: "" }, STOPPED);
+  root.append(stopped, panel);
+  kernel.watchConnection((isAlive) => {
+    stopped.hidden = isAlive;
+    panel.inert = !isAlive;
+  });
   root.addEventListener("click", (event) => act(kernel, event));
   kernel.watch(["error"], () => {
     message.textContent = kernel.get("error");

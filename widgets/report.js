@@ -9,11 +9,28 @@ export function reportPanel(kernel) {
   const plots = h("div", { class: "fl-plots" });
   const comparison = h("div", { class: "fl-comparison" }, h("div", {}, subjects), plots);
   kernel.watch(["_findings"], () => (findings.innerHTML = kernel.get("_findings")));
-  kernel.watch(["_subjects", "_plots"], () => {
-    const place = [...subjects.children].indexOf(/** @type {Element} */ (document.activeElement));
-    subjects.innerHTML = kernel.get("_subjects");
+  kernel.watch(["_plots"], () => {
     plots.innerHTML = kernel.get("_plots");
     comparison.hidden = !kernel.get("_plots");
+  });
+  // The other parameters are compared one by one, and only once somebody can see the result.
+  const seen = new IntersectionObserver(async (entries) => {
+    if (!entries.some((entry) => entry.isIntersecting)) return;
+    seen.disconnect();
+    while (subjects.isConnected && (await kernel.ask("compare_next")));
+  });
+  seen.observe(comparison);
+  kernel.onClose(() => seen.disconnect());
+  kernel.watch(["_subjects"], () => {
+    const place = [...subjects.children].indexOf(/** @type {Element} */ (document.activeElement));
+    const fresh = h("div");
+    fresh.innerHTML = kernel.get("_subjects");
+    // A row that stays the same keeps its element, so that a click on it is not lost.
+    [...fresh.children].forEach((row, i) => {
+      const old = subjects.children[i];
+      if (!old) subjects.append(row);
+      else if (!old.isEqualNode(row)) old.replaceWith(row);
+    });
     /** @type {HTMLElement | undefined} */ (subjects.children[place])?.focus({
       preventScroll: true,
     });

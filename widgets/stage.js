@@ -62,20 +62,11 @@ export class Stage {
     this.camera = new Camera(this.element, this.#content);
     this.element.addEventListener("click", (event) => this.#click(event));
     this.element.addEventListener("keydown", (event) => this.#key(event));
-    const resizing = new ResizeObserver(() => requestAnimationFrame(() => this.#resized()));
+    const resizing = new ResizeObserver(() => requestAnimationFrame(() => this.camera.frame()));
     resizing.observe(this.element);
     kernel.onClose(() => resizing.disconnect());
     kernel.watch(["_scene", "height"], () => this.#draw());
     kernel.watch(["selection"], () => this.#light(true));
-  }
-
-  #width = 0;
-
-  #resized() {
-    this.camera.frame();
-    const chosen = this.scene.nodes[this.#current];
-    if (chosen && !this.#width) this.camera.show(chosen.box); // selected while it was out of view
-    this.#width = this.element.clientWidth;
   }
 
   #draw() {

@@ -5,10 +5,11 @@ import { player } from "./player.js";
 import { readout } from "./readout.js";
 
 /**
- * @typedef {{name: string, label: string, type: string, inputs: string[], aliases: string[]}} Station
+ * @typedef {{name: string, label: string, type: string, remark: string, inputs: string[], aliases: string[]}} Station
  * @typedef {object} Sheet
  * @property {string[]} columns markup for the values and for the gradients
  * @property {number} length
+ * @property {number[]} outer the lengths of the loops around this one
  * @property {boolean} reverse
  * @property {number} rows
  * @property {boolean[] | null} real which steps of this row are not padding
@@ -35,8 +36,21 @@ class Cursor {
     return this.kernel.get("direction") === "backward";
   }
 
+  /** The time index in each loop around this one, and then in this one. */
+  get steps() {
+    const given = this.kernel.steps;
+    const lengths = [...this.sheet.outer, this.sheet.length];
+    return lengths.map((length, depth) => clamp(given[depth] ?? 0, 0, Math.max(length - 1, 0)));
+  }
+
   get step() {
-    return clamp(this.kernel.get("step") ?? 0, 0, Math.max(this.sheet.length - 1, 0));
+    return this.steps[this.sheet.outer.length];
+  }
+
+  /** The traits that put one loop at a time index. @param {number} time */
+  at(time, depth = this.sheet.outer.length) {
+    const [step, ...inner_steps] = this.steps.map((now, i) => (i === depth ? time : now));
+    return { step, inner_steps };
   }
 
   get last() {
@@ -60,7 +74,7 @@ class Cursor {
     const backward = position >= length;
     const done = backward ? this.last - position : position;
     const step = Math.max(reverse ? length - 1 - done : done, 0);
-    this.kernel.set({ step, direction: backward ? "backward" : "forward", ...also });
+    this.kernel.set({ ...this.at(step), direction: backward ? "backward" : "forward", ...also });
   }
 
   /** One op on or back, over the end of a step if need be. @param {number} by */
@@ -94,10 +108,9 @@ export function stepperPanel(kernel) {
     const { sheet } = cursor;
     columns.forEach(({ draw }, side) => draw(sheet.columns[side]));
     stations.replaceChildren(
-      ...sheet.stations.map(({ name, label, type }) => {
-        const isNamed = label !== name || !type;
-        const face = h("span", {}, isNamed ? label : type, h("small", {}, isNamed ? type : ""));
-        return button(`${label} ${type}`.trim(), () => kernel.set({ selection: name }), face);
+      ...sheet.stations.map(({ name, label, remark }) => {
+        const face = h("span", {}, label, h("small", {}, remark));
+        return button(`${label} ${remark}`.trim(), () => kernel.set({ selection: name }), face);
       }),
     );
   });
@@ -107,9 +120,9 @@ export function stepperPanel(kernel) {
     const chip = /** @type {HTMLElement | undefined} */ (stations.children[station]);
     if (chip) stations.scrollLeft = chip.offsetLeft - (stations.clientWidth - chip.clientWidth) / 2;
   });
-  kernel.watch(["_sheet", "step", "direction", "selection"], () => {
+  kernel.watch(["_sheet", "step", "inner_steps", "direction", "selection"], () => {
     const { sheet, step, backward } = cursor;
-    const words = [backward ? "← backward" : "forward →", `step ${step}`];
+    const words = [backward ? "← backward" : "forward →", `step ${cursor.steps.join(", ")}`];
     if (sheet.tokens[step]) words.push(`“${sheet.tokens[step]}”`);
     if (sheet.real && !sheet.real[step]) words.push("padding");
     counter.textContent = words.join(" · ");
@@ -135,7 +148,7 @@ export function stepperPanel(kernel) {
     current.element,
     h("div", { class: "fl-columns" }, ...columns.map(({ element }) => element)),
     notice,
-    settings(kernel),
+    settings(cursor),
   );
 }
 
@@ -173,7 +186,11 @@ function column(cursor, isBackward, pause) {
       Math.max(length - 1, 0),
     );
     const name = event.type === "pointerdown" && closest(event, "[data-name]")?.dataset.name;
-    cursor.kernel.set({ step, direction: tone, ...(name ? { selection: name } : {}) });
+    cursor.kernel.set({
+      ...cursor.at(step),
+      direction: tone,
+      ...(name ? { selection: name } : {}),
+    });
   }
   element.onpointerdown = element.onpointermove = scrub;
   function update() {
@@ -190,11 +207,23 @@ function column(cursor, isBackward, pause) {
   return { element, draw, update };
 }
 
-/** @param {Kernel} kernel */
-function settings(kernel) {
-  const row = h("input", { type: "number", min: 0, "aria-label": "Row" });
-  row.onchange = () =>
-    kernel.set({ row: clamp(Math.trunc(row.valueAsNumber) || 0, 0, Number(row.max)) });
+/** A labelled field for a whole number from 0 to `count - 1`.
+ * @param {string} label
+ * @param {number} value
+ * @param {number} count
+ * @param {(value: number) => void} onchange
+ */
+function index(label, value, count, onchange) {
+  const max = Math.max(count - 1, 0);
+  const input = h("input", { type: "number", min: 0, max, value });
+  input.onchange = () => onchange(clamp(Math.trunc(input.valueAsNumber) || 0, 0, max));
+  return h("label", { class: "fl-field" }, label, input);
+}
+
+/** @param {Cursor} cursor */
+function settings(cursor) {
+  const { kernel } = cursor;
+  const indices = h("span", { class: "fl-field" });
   const loop = choice("Loop", (value) => kernel.set({ loop: Number(value) }));
   const weight = choice("Weight", (value) => kernel.set({ weight: value }));
   const variables = checklist("Maps", (values) => kernel.set({ variables: values }));
@@ -206,14 +235,23 @@ function settings(kernel) {
   const resume = () => kernel.ask("resume", limit.value ? limit.valueAsNumber : null);
   limit.onkeydown = (event) => void (event.key === "Enter" && resume());
   kernel.watch(["_sheet"], () => {
-    /** @type {Sheet} */
-    const sheet = kernel.get("_sheet");
-    Object.assign(row, { value: kernel.get("row"), max: Math.max(sheet.rows - 1, 0) });
+    const { sheet } = cursor;
+    const focused = [...indices.children].findIndex((field) => field.matches(":focus-within"));
+    indices.replaceChildren(
+      ...sheet.outer.map((length, depth) =>
+        index("Outer step", cursor.steps[depth], length, (t) => kernel.set(cursor.at(t, depth))),
+      ),
+      index("Row", kernel.get("row"), sheet.rows, (row) => kernel.set({ row })),
+    );
+    indices.querySelectorAll("input")[focused]?.focus({ preventScroll: true });
     rescale.checked = kernel.get("rescale");
     loop.show(sheet.loops, String(kernel.get("loop")));
     weight.show(sheet.weights, kernel.get("weight"));
     variables.show(
-      sheet.stations.map((s) => [s.name, s.label]),
+      sheet.stations.map((s) => [
+        s.name,
+        `${s.label} ${s.remark === "previous" ? s.remark : ""}`.trim(),
+      ]),
       kernel.get("variables"),
     );
   });
@@ -221,7 +259,7 @@ function settings(kernel) {
     "div",
     { class: "fl-bar fl-settings" },
     loop.element,
-    h("label", { class: "fl-field" }, "Row", row),
+    indices,
     variables.element,
     weight.element,
     h("label", { class: "fl-field" }, rescale, "Scale gradients per step"),

@@ -46,8 +46,6 @@ _MODULES = {
     "Stepper": "stepper",
     "Workbench": "workbench",
 }
-# For each notebook cell: which run of it showed views that no name refers to, and those views.
-_shown: dict[str, tuple[int, list[View]]] = {}
 
 
 def __getattr__(name: str) -> Any:
@@ -61,7 +59,11 @@ def __dir__() -> list[str]:
 
 
 def view(subject: Program | Trace | Report) -> View:
-    """The widget that shows a program, a trace or a report."""
+    """The widget that a cell ending in `subject` shows, to keep or to put in a box.
+
+    A program gives a `GraphView`, a report a `ReportView`, and a trace a `Stepper` or, if it has
+    no loop, a `GraphView` with its values.
+    """
     if not isinstance(subject, Program | Trace | Report):
         raise Error(f"Expected a program, a trace or a report, but got {type(subject).__name__}.")
     name = "ReportView" if isinstance(subject, Report) else "GraphView"
@@ -71,24 +73,18 @@ def view(subject: Program | Trace | Report) -> View:
     return widget
 
 
-def show(subject: Program | Trace | Report) -> None:
-    """Display the subject's view in a notebook, or print it in a terminal.
-
-    Running the cell again closes the views that it showed before.
-    """
+def is_notebook() -> bool:
+    """Whether this is a Jupyter kernel, where a view can be drawn."""
     ipython = sys.modules.get("IPython")
-    shell = ipython and ipython.get_ipython()
-    if not hasattr(shell, "kernel"):
+    return hasattr(ipython and ipython.get_ipython(), "kernel")
+
+
+def show(subject: Program | Trace | Report) -> None:
+    """Display a program, a trace or a report from the middle of a cell; in a terminal, print it."""
+    if is_notebook():
+        view(subject)._ipython_display_()
+    else:
         print(subject)
-        return
-    assert shell is not None
-    widget = view(subject)
-    if cell := shell.get_parent().get("metadata", {}).get("cellId"):
-        run, earlier = _shown.get(cell, (0, []))
-        while earlier and run != shell.execution_count:
-            earlier.pop().close()
-        _shown[cell] = shell.execution_count, [*earlier, widget]
-    widget._ipython_display_()
 
 
 def debug(
@@ -100,8 +96,9 @@ def debug(
 ) -> Workbench:
     """Trace, check and diagnose a loss, and show it all with one selection and one time cursor.
 
-    `tokens` labels a loop's steps. The program, its parameters and its random state stay as
-    they were.
+    `feed` holds the data, by name. `tokens` labels a loop's steps: one list of words, or one for
+    each row of the batch. `training` is the mode of dropout and batch norm. End a cell with the
+    result to see it; its `.report` has the findings. The program is left as it was.
     """
     workbench: Workbench = __getattr__("Workbench")(loss, feed, tokens=tokens, training=training)
     return workbench

@@ -19,6 +19,7 @@ CAPTION = 18  # the height of a chart's title line
 _LEVELS = 120  # shades on each side of zero
 _NON_FINITE, _BLANK = 2 * _LEVELS + 1, 2 * _LEVELS + 2
 _NEGATIVE, _POSITIVE = (31, 131, 214), (229, 101, 20)
+_NARROWEST = {False: 200, True: 130}  # a heat map's width in a notebook of 700 pixels
 _DASHES = ("", "6 3", "2 3", "8 3 2 3")
 
 
@@ -99,9 +100,11 @@ def heat_map(
     cells = np.where(is_finite, np.rint(shades * _LEVELS) + _LEVELS, _NON_FINITE)
     rows, columns = matrix.shape
     labels, style = [], "middle cell"
-    if rows * 14 <= height and columns <= 4:  # there is room for the numbers themselves
+    if rows * 14 <= height and columns <= 4:
         labels = [(r, c, number(matrix[r, c])) for r, c in np.argwhere(~is_blank)]
-    elif not is_finite.all():
+        widest = max((text_width(words, 10) + 4 for *_, words in labels), default=0)
+        labels *= widest * columns <= _NARROWEST[narrow]
+    if not labels and not is_finite.all():
         spots, style = np.argwhere(~is_finite), "middle cross"
         zones = np.floor(spots * (height / 14 / rows, 14 / columns)) @ (100, 1)
         labels = [(r, c, "✕") for r, c in spots[np.unique(zones, return_index=True)[1]]]
@@ -217,7 +220,7 @@ def bars(title: str, values: Array, height: float, key: str) -> Chart:
     )
     plot = _stretched(tag("path", d=path, class_="bar"), len(values), height)
     return titled(
-        title, plot + "".join(_crosses(values)), height, text(key, 0, 12, "end"), limit=36
+        title, plot + "".join(_crosses(values)), height, text(key, 0, 12, "end"), limit=38
     )
 
 

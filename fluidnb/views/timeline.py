@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
 
 from fluidnb.control_flow.loop import Loop, LoopDef
 from fluidnb.debugger import Trace
-from fluidnb.debugger.study import loops_around
 from fluidnb.program import Array, Operator, Variable
 from fluidnb.views import charts
 from fluidnb.views.charts import Chart
@@ -23,49 +23,58 @@ _GATES = ("sigmoid", "hard_sigmoid", "tanh")
 
 
 def loops_of(trace: Trace) -> list[Operator]:
-    """The forward loops that are inside no other loop."""
-    return [
-        op
-        for op in trace.program.blocks[0].walk()
-        if op.role == "forward"
-        and isinstance(op.definition, LoopDef)
-        and op.outputs
-        and not loops_around(op.outputs[0])
-    ]
+    """The forward loops, each before those inside it."""
+    ops = trace.program.blocks[0].walk()
+    return [op for op in ops if op.role == "forward" and isinstance(op.definition, LoopDef)]
 
 
 class Timeline:
-    def __init__(self, trace: Trace, op: Operator, names: Names) -> None:
+    def __init__(self, trace: Trace, op: Operator, names: Names, steps: Sequence[int]) -> None:
+        """`steps` says where the loops around this one stand, outermost first."""
         self.trace, self.names = trace, names
         self.loop = loop = Loop(op)
+        first = loop.step.inputs[0]
+        *self.outer_lengths, self.length = trace.ran(first).shape
+        self.outer = self.within(steps)
         padding = padding_ops(op)
         own = [inner for inner in loop.step.ops if inner.role == "forward" and inner not in padding]
-        made = [v for inner in own for v in inner.outputs]
+        made = [v for inner in own for v in inner.outputs if v.origin is None]
         # What a step goes through, in order.
         self.variables = {v.name: v for v in (*loop.step.inputs, *made) if v.is_float}
         self._states = [v for v in map(users_own, loop.next_states) if v.name in self.variables]
-        self.length = len(trace.ran(loop.step.inputs[0]))
-        self.mask = trace.mask(loop.step.inputs[0])
+        self.mask = self._here(trace.mask(first)) if loop.is_forward_with_lengths else None
         batched = [v for v in loop.step.inputs if v.ndim > 1 or v.shape == ("batch",)]
         batched = loop.slices[-1:] if self.mask is not None else batched
         self._batch = batched[0].shape[:1] if batched else None
-        self.rows = len(trace.value(batched[0], 0)) if batched and self.length else 1
+        self.rows = self._here(trace.value(batched[0])).shape[1] if batched else 1
         reached = trace.study.backward.contributions
         inside = {inner for inner in loop.step.walk() if not inner.blocks}
-        self.weights = [
-            v for v in loop.step.outer_reads() if any(c.use in inside for c in reached.get(v, ()))
-        ]
+        read = [] if self.outer else loop.step.outer_reads()  # shares are by outermost step
+        self.weights = [v for v in read if any(c.use in inside for c in reached.get(v, ()))]
         self.weights.sort(key=lambda v: v.kind != "parameter")
         self._shares: dict[Variable, Array] = {}
         self._norms = self._norm_charts()
 
+    def within(self, steps: Sequence[int]) -> tuple[int, ...]:
+        """The steps of the loops around this one, kept in their ranges."""
+        pairs = zip(chain(steps, repeat(0)), self.outer_lengths, strict=False)
+        return tuple(min(step, length - 1) for step, length in pairs)
+
+    def _here(self, table: Any) -> Any:
+        """The part of an array over all steps that belongs to this run of the loop."""
+        if 0 in self.outer_lengths:
+            return np.zeros(table.shape[len(self.outer) :], table.dtype)
+        return table[self.outer]
+
     def of_interest(self) -> list[str]:
-        """The states, and then the gates."""
+        """The states, then the gates, and then whatever else the user named."""
         states = self._states
         gates = [v for v in self.variables.values() if v.op and v.op.type in _GATES]
         named = [v for v in gates if self.names.own(v) or (v.op and v.op.type != "tanh")]
-        by_label = {self.names(v): v.name for v in reversed([*states, *named])}
-        chosen = [v.name for v in (*states, *named) if by_label[self.names(v)] == v.name]
+        named += [v for v in self.variables.values() if v.op and self.names.own(v)]
+        # A name that is assigned again means its last value, and a state's name means the state.
+        by_label = {self.names(v): v.name for v in (*named, *reversed(states))}
+        chosen = [by_label[self.names(v)] for v in (*states, *named)]
         return [*dict.fromkeys(chosen or self.variables)][:MAX_SHOWN]
 
     def stations(self) -> list[dict[str, Any]]:
@@ -79,17 +88,25 @@ class Timeline:
                 "name": name,
                 "label": self.names(v),
                 "type": v.op.type if v.op else "",
+                "remark": self._remark(v),
                 "inputs": [self.names(x) for x in v.op.inputs[:6]] if v.op else [],
                 "aliases": grad_ops.get(v.op, []) if v.op else [],
             }
             for name, v in self.variables.items()
         ]
 
+    def _remark(self, variable: Variable) -> str:
+        """What a label leaves unsaid: a generated one, such as `add_3`, already names its op."""
+        if variable.op is None:
+            return "previous" if any(variable is v for v in self.loop.states) else ""
+        return variable.op.type if self.names.own(variable) else ""
+
     def series(self, variable: Variable, row: int, backward: bool) -> Array | None:
         """A variable's values or gradients for one row of the batch, as units by time."""
         stack = (self.trace.grad if backward else self.trace.value)(variable)
         if stack is None:
             return None
+        stack = self._here(stack)
         if variable.shape[:1] == self._batch and self.rows:
             stack = stack[:, row]
         flat = np.asarray(stack, np.float64).reshape(len(stack), math.prod(stack.shape[1:]))
@@ -147,7 +164,8 @@ class Timeline:
             ("norm", self.trace.norms),
             ("gradient norm", self.trace.grad_norms),
         ):
-            found = {self.names(v): norms for v in states if (norms := measure(v)) is not None}
+            measured = ((self.names(v), measure(v)) for v in states)
+            found = {name: self._here(norms) for name, norms in measured if norms is not None}
             title += f" of {next(iter(found))}" if len(found) == 1 else ""
             drawn.append(charts.log_lines(title, found, 76))
         return drawn
@@ -171,5 +189,5 @@ class Timeline:
         if weight not in self._shares:
             self._shares[weight] = self.trace.grad_by_step(weight, norms=True)[: self.length]
         norms = self._shares[weight]
-        title = f"each step's share of {self.names(weight).rpartition('/')[2]}@GRAD"
+        title = f"{shorten(self.names(weight).rpartition('/')[2], 17)}@GRAD: steps' shares"
         return charts.bars(title, norms, 44, f"≤ {number(charts.largest(norms))}")

@@ -14,14 +14,16 @@ from fluidnb.debugger import Comparison, Finding, GradientCheck, Report, Verdict
 from fluidnb.debugger.comparison import SAMPLE
 from fluidnb.views import charts
 from fluidnb.views.charts import Chart
-from fluidnb.views.markup import button, count, document, escape, prose, shorten, tag, text
+from fluidnb.views.markup import button, count, document, escape, number, prose, shorten, tag, text
 from fluidnb.views.names import Names
 from fluidnb.views.padding import padding_ops
 
 SIGNS = {"fault": "✕", "warning": "!", "note": "i", "good": "✓"}
 MAX_FINDINGS, MAX_SUBJECTS = 50, 200
+_ZERO = 1e-8
 _STATUS = {"wrong": "fault", "unresolved": "warning", "kink": "note", "verified": "good"}
-_EAGER_SECONDS = 1.5  # for comparing parameters before they are asked for
+_PROMPT_SECONDS = 0.3  # a comparison that takes longer waits for a click
+_IDLE_SECONDS = 3.0  # for comparing the other parameters, once the view is on the screen
 
 
 def tone_of(report: Report) -> str:
@@ -35,6 +37,14 @@ def subject_of(finding: Finding) -> str | None:
     """The selection that stands for a finding."""
     variables = finding.op.outputs if finding.op else finding.variables
     return variables[0].name if variables else None
+
+
+def cursor_of(finding: Finding) -> dict[str, object]:
+    """The traits that take a view to a finding."""
+    cursor: dict[str, object] = {"selection": subject_of(finding)}
+    if finding.steps:
+        cursor |= {"step": finding.steps[0], "inner_steps": [*finding.steps[1:]]}
+    return cursor
 
 
 def findings_html(report: Report, names: Names) -> str:
@@ -53,13 +63,13 @@ def _sign(tone: str) -> str:
 
 def _finding(finding: Finding, names: Names) -> str:
     headline, *details = names.in_sentence(finding.message).split("\n")
-    kind = finding.kind.replace("_", " ") + (f", step {finding.step}" if finding.steps else "")
+    kind = finding.kind.replace("_", " ") + (
+        f", step {finding.step}" if finding.step is not None else ""
+    )
     lines = [tag("span", escape(kind), class_="fl-kind"), prose(headline)]
     lines += [tag("small", prose(line)) for line in details]
-    sets: dict[str, object] = {"selection": subject_of(finding)}
-    sets |= {"step": finding.step} if finding.steps else {}
     inside = _sign(finding.severity) + tag("span", "".join(lines), class_="fl-message")
-    return button(inside, sets=sets, class_=f"fl-finding {finding.severity}")
+    return button(inside, sets=cursor_of(finding), class_=f"fl-finding {finding.severity}")
 
 
 class Subject(NamedTuple):
@@ -83,11 +93,15 @@ class Comparer:
         with np.errstate(all="ignore"):
             run = partial(check.run.compute, [check.run.study.loss])
             self._run_seconds = min(timeit.repeat(run, number=1, repeat=2))
-        room = _EAGER_SECONDS
+        self._idle_seconds = _IDLE_SECONDS
+
+    def compare_next(self) -> bool:
+        """Compare one more parameter, if that is quick."""
         for name in self._parameters:
-            if (cost := self._cost(name)) <= room:
-                room -= cost
-                self._comparisons(name)
+            if name not in self._compared and not self.is_slow(name) and self._idle_seconds > 0:
+                self._idle_seconds -= self._cost(name)
+                return bool(self._comparisons(name))
+        return False
 
     def _cost(self, name: str) -> float:
         """Roughly the seconds that a parameter's comparison takes: two runs for each element."""
@@ -96,13 +110,14 @@ class Comparer:
 
     def is_slow(self, key: str) -> bool:
         is_pending = key in self._parameters and key not in self._compared
-        return is_pending and self._cost(key) > _EAGER_SECONDS
+        return is_pending and self._cost(key) > _PROMPT_SECONDS
 
     def key_for(self, selection: str | None) -> str | None:
         """The parameter or op that a selection stands for: itself, or its gradient."""
         if selection is None:
             wrong = [key for key, one in self._ops.items() if one.status == "wrong"]
-            return next(iter([*wrong, *self._compared, *self._ops]), None)
+            quick = [name for name in self._parameters if not self.is_slow(name)]
+            return next(iter([*wrong, *quick, *self._ops]), None)
         variable = self._check.run.study.program.variables.get(selection)
         op = variable.op if variable is not None else None
         stem = selection.rpartition("@GRAD")[0]
@@ -134,7 +149,8 @@ class Comparer:
 
     def picture_parts(self, key: str | None, top: float) -> tuple[str, float]:
         parts = []
-        for _, name, remark, tone in self._subjects()["Parameters"][:12]:
+        for name in [*self._compared][:12]:
+            remark, tone = self._outcome(name)
             parts.append(text(f"{SIGNS[tone]} {shorten(name):<30} {remark}", 14, top, "said"))
             top += 16
         for comparison in self._comparisons(key)[:1] if key else ():
@@ -149,19 +165,25 @@ class Comparer:
         return "".join(parts), top
 
     def _subjects(self) -> dict[str, list[Subject]]:
-        parameters = []
-        for name in self._parameters:
-            if (comparison := self._compared.get(name)) is None:
-                remark = f"compare, about {max(self._cost(name), 1):.0f} s"
-                parameters.append(Subject(name, name, remark, "note"))
-            else:
-                remark = f"error {comparison.error:.0e}".replace("e+00", "").replace("e-0", "e-")
-                parameters.append(Subject(name, name, remark, _tone(comparison)))
+        parameters = [Subject(name, name, *self._outcome(name)) for name in self._parameters]
         ops = [
             Subject(key, one.op.type, self._names.of(key), _STATUS[one.status])
             for key, one in self._ops.items()
         ]
         return {"Parameters": parameters, "Ops": ops}
+
+    def _outcome(self, name: str) -> tuple[str, str]:
+        """A parameter's remark and tone."""
+        if (comparison := self._compared.get(name)) is None:
+            seconds = self._cost(name)
+            return f"compare, about {seconds:.0f} s" if seconds > 1 else "compare", "note"
+        if comparison.wrong.any() or not np.isfinite(comparison.analytic).all():
+            tone = "fault"
+        elif max(map(charts.largest, (comparison.analytic, comparison.numeric))) < _ZERO:
+            return "zero", "good"  # a relative error would compare rounding with rounding
+        else:
+            tone = "good" if np.equal(comparison.verdicts, Verdict.VERIFIED).any() else "warning"
+        return f"error {number(float(f'{comparison.error:.0e}'))}", tone
 
     def _comparisons(self, key: str) -> Sequence[Comparison]:
         if key in self._ops:
@@ -203,13 +225,6 @@ class Comparer:
                 charts.heat_map("error", gap, 84, blank=unprobed, narrow=True),
             ],
         ]
-
-
-def _tone(comparison: Comparison) -> str:
-    if comparison.wrong.any() or not np.isfinite(comparison.analytic).all():
-        return "fault"
-    is_verified = np.equal(comparison.verdicts, Verdict.VERIFIED).any()
-    return "good" if is_verified or not comparison.analytic.size else "warning"
 
 
 def picture(report: Report, names: Names, comparer: Comparer | None, key: str | None) -> str:

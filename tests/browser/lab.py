@@ -37,6 +37,7 @@ def serve(home):
     options = [
         *("--no-browser", "--ip=127.0.0.1", "--port=0", "--allow-root", "--expose-app-in-browser"),
         f"--IdentityProvider.token={token}",
+        "--JupyterNotebookApp.expose_app_in_browser=True",
         "--LabApp.news_url=",
         "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
         "--LabApp.extension_manager=readonly",
@@ -65,7 +66,7 @@ def serve(home):
 class Notebook:
     """One browser tab. `problems` collects console errors and requests to other hosts."""
 
-    def __init__(self, browser, server, name="scratch.ipynb", width=1300, height=1300):
+    def __init__(self, browser, server, name="scratch.ipynb", width=1300, height=1300, app="lab"):
         self.server, self.path = server, server.folder / name
         if not self.path.exists():
             kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
@@ -76,7 +77,8 @@ class Notebook:
         page.on("console", lambda m: m.type == "error" and self.problems.append(m.text))
         page.on("pageerror", lambda error: self.problems.append(str(error)))
         page.on("request", self._note_request)
-        page.goto(f"{server.url}doc/workspaces/{self.path.stem}/tree/{name}?token={server.token}")
+        route = f"doc/workspaces/{self.path.stem}/tree" if app == "lab" else "notebooks"
+        page.goto(f"{server.url}{route}/{name}?token={server.token}")
         self.wait_for_kernel()
         page.evaluate("window.jupyterapp.shell.collapseLeft()")
 
@@ -132,6 +134,15 @@ class Notebook:
         while (found := self.value(expression)) != wanted and time.monotonic() < deadline:
             time.sleep(0.05)
         assert found == wanted
+
+    def restart(self):
+        self.page.evaluate(f"{_NOTEBOOK}.sessionContext.restartKernel()")
+        self.wait_for_kernel()
+
+    def reload(self):
+        self.save()
+        self.page.reload()
+        self.wait_for_kernel()
 
     def theme(self, name):
         self.command("apputils:change-theme", theme=f"JupyterLab {name}")

@@ -112,7 +112,7 @@ def test_the_stepper_scrubs_plays_and_goes_op_by_op(notebook):
     expect(when).to_contain_text(re.compile("step [2-9]"))
     press(view, "Pause")
     view.get_by_label("Weight").select_option("b")
-    expect(view).to_contain_text("each step's share of b@GRAD")
+    expect(view).to_contain_text("b@GRAD: steps' shares")
     view.get_by_label("Scale gradients per step").check()
     expect(view).to_contain_text("step's peak")
     view.locator("summary").click()

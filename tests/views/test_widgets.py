@@ -27,7 +27,7 @@ def use_everything(bench, most=25):
     shown = keys(bench.graph)
     for key in shown[:: len(shown) // most + 1]:
         bench.selection = key
-        assert "<h3" in (ask(bench.graph, "inspect", key, 1) or bench.graph.error)
+        assert "<h3" in (ask(bench.graph, "inspect", key, [1]) or bench.graph.error)
     if bench.stepper:
         for station in bench.stepper._sheet["stations"]:
             ask(bench.stepper, "series", station["name"])
@@ -101,7 +101,8 @@ def test_views_compose_and_link():
 
 def test_closing_frees_the_data():
     bench = fl.debug(*models.rnn())
-    ask(bench.graph, "inspect", "tanh_0", 0)
+    ask(bench.graph, "inspect", "tanh_0", [0])
+    assert bench.model_id
     widgets = len(ipywidgets.widgets.widget._instances)
     held = [weakref.ref(x) for x in (bench.trace, bench.report, bench.graph.program)]
     bench.close()
@@ -211,7 +212,7 @@ def test_the_stepper_sends_the_chosen_rows_values_and_gradients():
     assert np.array_equal(values, trace.value(name)[:, 1])
     assert np.array_equal(gradients, trace.grad(name)[:, 1])
     assert view._sheet["real"] == [True] * 8 + [False] * 4
-    assert {"m", "t", "padding", "each step's share of w@GRAD"} <= {*texts(view.to_svg())}
+    assert {"m", "t", "padding", "w@GRAD: steps' shares"} <= {*texts(view.to_svg())}
 
 
 def test_selecting_in_another_loop_takes_the_stepper_there():
@@ -246,10 +247,10 @@ def test_the_first_nan_is_found_with_its_row():
 
 
 def test_a_slow_comparison_waits_to_be_asked_for(monkeypatch):
-    monkeypatch.setattr(fl.views.verdict, "_EAGER_SECONDS", 0)
+    monkeypatch.setattr(fl.views.verdict, "_PROMPT_SECONDS", 0)
     bench = fl.debug(*models.mlp())
     bench.selection = "w"
-    assert not bench.check.report.compared and "compare, about" in bench.check._subjects
+    assert not bench.check.report.compared and not ask(bench.check, "compare_next")
     bench.check.selection = "v"
     assert "48 of 48" in bench.check._plots
 

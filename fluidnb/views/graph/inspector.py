@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from itertools import chain, repeat
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from fluidnb.debugger.report import at_step
 from fluidnb.debugger.study import loops_around
 from fluidnb.program import Array, Error, Operator, Variable
 from fluidnb.program.listing import show_attr
@@ -32,19 +34,19 @@ class Inspector:
         self._drawing, self._trace, self._report = drawing, trace, report
         self._names = drawing.names
 
-    def describe(self, key: str, step: int | None = None, actions: str = "") -> str:
-        """`actions` is markup to go under the heading."""
+    def describe(self, key: str, steps: Sequence[int] = (), actions: str = "") -> str:
+        """`steps` has the time index of each loop. `actions` is markup for under the heading."""
         variable = self._drawing.program.variables.get(key)
         if variable is None:
             group = next((n.item for n in self._drawing.scene.nodes if n.key == key), None)
             if group is None:
                 return tag("p", prose(f"`{self._names.of(key)}` is not in this graph."))
             if group.op is not None:
-                return self._op(group.op, group.op.outputs[0], step, actions)
+                return self._op(group.op, group.op.outputs[0], steps, actions)
             return self._group(group.title, [m.op for m in group.walk() if m.kind == "op" and m.op])
         if variable.op is None:
-            return self._leaf(variable, step, actions)
-        return self._op(variable.op, variable, step, actions)
+            return self._leaf(variable, steps, actions)
+        return self._op(variable.op, variable, steps, actions)
 
     def _group(self, title: str, ops: Sequence[Operator]) -> str:
         common = Counter(op.type for op in ops).most_common(MAX_ROWS)
@@ -52,12 +54,12 @@ class Inspector:
         parts = [_heading(title, count(len(ops), "op"), "forward"), _section("Ops", rows)]
         return "".join(parts + [_source(op) for op in ops[:1]])
 
-    def _leaf(self, variable: Variable, step: int | None, actions: str) -> str:
+    def _leaf(self, variable: Variable, steps: Sequence[int], actions: str) -> str:
         kind = "input of a block" if variable.kind == "input" else variable.kind
         stopped = ", stop_gradient" * (variable.stop_gradient and variable.kind != "constant")
         ops = self._drawing.program.blocks[0].walk()
         readers = [op for op in ops if op.role == "forward" and variable in op.inputs]
-        values = self._values(variable, step)
+        values = self._values(variable, steps)
         if not values and variable.stored is not None:
             values = _section("Value", [_array("now", variable.value)])
         return "".join(
@@ -70,7 +72,7 @@ class Inspector:
             ]
         )
 
-    def _op(self, op: Operator, variable: Variable, step: int | None, actions: str) -> str:
+    def _op(self, op: Operator, variable: Variable, steps: Sequence[int], actions: str) -> str:
         role = {"optimize": "optimizer op"}.get(op.role, f"{op.role} op")
         scope = f" in {'/'.join(op.scope)}" * bool(op.scope)
         attributes = (
@@ -83,7 +85,7 @@ class Inspector:
                 actions,
                 self._findings(variable),
                 _source(op),
-                self._values(variable, step),
+                self._values(variable, steps),
                 _section("Inputs", map(self._link, op.inputs)),
                 _section("Outputs", map(self._link, op.outputs)),
                 self._rule(op),
@@ -162,24 +164,22 @@ class Inspector:
         )
         return _section("Findings", map(self._say, headlines))
 
-    def _values(self, variable: Variable, step: int | None) -> str:
+    def _values(self, variable: Variable, steps: Sequence[int]) -> str:
         if (trace := self._trace) is None or not trace.run.available([variable]):
             return ""
-        steps: tuple[int, ...] | None = None
-        if loops_around(variable):
-            ran = trace.ran(variable)
-            steps = (min(step or 0, len(ran) - 1), *[0] * (ran.ndim - 1))
-            if not ran.size or not ran[steps]:
-                return _section("Values", [tag("p", f"It did not run at step {step or 0}.")])
-        if (value := trace.value(variable, steps)) is None:
+        ran = trace.ran(variable) if loops_around(variable) else np.ones(())
+        at = tuple(min(t, n - 1) for t, n in zip(chain(steps, repeat(0)), ran.shape, strict=False))
+        if not ran.size or not ran[at]:
+            return _section("Values", [tag("p", f"It did not run{at_step(at) * bool(ran.size)}.")])
+        if (value := trace.value(variable, at or None)) is None:
             return _section("Values", [tag("p", "It did not run.")])
         label = self._names(variable)
         rows = [_array(label, value)]
         if variable.is_float and (variable.op is None or variable.op.role == "forward"):
-            gradient = trace.grad(variable, steps)
+            gradient = trace.grad(variable, at or None)
             missing = tag("small", "No gradient reaches it.")
             rows.append(missing if gradient is None else _array(f"{label}@GRAD", gradient))
-        return _section("Values" + (f" at step {steps[0]}" if steps else ""), rows)
+        return _section(f"Values{at_step(at)}", rows)
 
 
 def _array(title: str, array: Array) -> str:

@@ -85,7 +85,7 @@ def arrange(boxes: Sequence[Box], wires: Sequence[Wire], allowance: Allowance) -
     left = min(row[0].x - row[0].left for row in rows)
     spans: list[Point] = []
     for row in rows:
-        shift = max((abs(b.x + a - o.x + left - c) for b in row for o, a, c in b.above), default=0)
+        shift = max((abs(b.x - left + a - o.x - c) for b in row for o, a, c in b.above), default=0)
         gap = ROW_GAP if row[0].tier != Tier.EXIT and spans and spans[-1][1] else PORT_GAP
         top = spans[-1][1] + gap + min(shift / 12, 36) if spans else 0.0
         spans.append((top, top + max(box.height for box in row)))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from functools import cache, cached_property
+from functools import cached_property
 
 import numpy as np
 
@@ -24,7 +24,7 @@ class Overlays:
     def __init__(self, trace: Trace | None, report: Report | None) -> None:
         self._trace, self._report = trace, report
         self.offered = [n for n in TITLES if (report if n == "findings" else trace) is not None]
-        self._gradient_size = cache(self._measure_gradient)
+        self._gradient_sizes: dict[Variable, float | None] = {}
 
     def paint(self, name: str, drawing: Drawing) -> tuple[dict[Node, Mark], str]:
         """Each node's mark, and the legend as HTML."""
@@ -51,10 +51,13 @@ class Overlays:
         assert self._trace is not None
         return self._trace.profile()
 
-    def _measure_gradient(self, variable: Variable) -> float | None:
+    def _gradient_size(self, variable: Variable) -> float | None:
         assert self._trace is not None
-        norms = self._trace.grad_norms(variable)
-        return None if norms is None else float(np.hypot.reduce(np.ravel(norms), initial=0))
+        if variable not in self._gradient_sizes:
+            norms = self._trace.grad_norms(variable)
+            size = None if norms is None else float(np.hypot.reduce(np.ravel(norms), initial=0))
+            self._gradient_sizes[variable] = size
+        return self._gradient_sizes[variable]
 
     def _gradient_of(self, node: Node) -> float | None:
         """For a folded group, the gradient that reaches its first op."""

@@ -169,11 +169,16 @@ class Furnisher:
     def _chips(self, seat: Seat, lane: Lane) -> dict[int, Node]:
         item = seat.item
         listed = [v for v in seat.beside if not item.children or v.kind == "parameter"]
-        shown = listed if len(listed) <= MAX_CHIPS + (not item.children) else listed[:2]
-        scope = next((m.op.scope for m in seat.members if m.op), ())
+        most = MAX_CHIPS + (not item.children)
+        shown = listed if len(listed) <= most else [] if item.children else listed[:2]
+        scope = [g.title for g in (item, *item.ancestors()) if g.kind == "scope"][::-1]
+        flows = {
+            variable: any(self._lanes.flow(lane, use) is not None for use in seat.beside[variable])
+            for variable in listed
+        }
         chips = {}
         for place, variable in enumerate(shown):
-            if not any(self._lanes.flow(lane, use) is not None for use in seat.beside[variable]):
+            if not flows[variable]:
                 continue
             total = self._lanes.gradient(lane, variable)
             held = variable if total is None else total
@@ -187,8 +192,9 @@ class Furnisher:
             style: Style = "literal" if variable.kind == "constant" else "chip"
             sums = [v for op in ops for v in op.outputs if v is not held]
             chips[place] = Node(style, held.name, title, "", item, ops, [held, *sums])
-        if (rest := len(listed) - len(shown)) and (not lane or seat.generated[lane]):
-            chips[len(shown)] = Node("literal", item.key, f"+{rest:,} more", item=item)
+        if rest := sum(flows[variable] for variable in listed[len(shown) :]):
+            words = f"+{rest:,} more" if shown else count(rest, "gradient" if lane else "parameter")
+            chips[len(shown)] = Node("literal", item.key, words, item=item)
         return chips
 
 

@@ -9,15 +9,15 @@ from contextlib import contextmanager
 from typing import Any, ClassVar
 
 import anywidget
-import ipywidgets
 import traitlets
 from IPython.display import DisplayHandle, display
 
 from fluidnb.program import Error, Operator, Program, Variable
 from fluidnb.program.errors import suggest
-from fluidnb.views import page
+from fluidnb.views import is_notebook, page
 from fluidnb.views.markup import style_sheet, tag
 from fluidnb.views.names import Names
+from fluidnb.views.widgets.lifetime import Element
 
 # With no kernel, JupyterLab writes "model not found" in the widget's place, under the picture.
 _NO_APOLOGY = tag(
@@ -50,7 +50,7 @@ def validates(*names: str) -> Callable[[Callable[[Any, Any], Any]], Any]:
     return decorate
 
 
-class Pictured(ipywidgets.DOMWidget):  # type: ignore[misc]
+class Pictured(Element):
     """Displays as two outputs: a picture, and then the widget, which hides that picture.
 
     One output with both would show "model not found" in a reopened notebook.
@@ -58,6 +58,8 @@ class Pictured(ipywidgets.DOMWidget):  # type: ignore[misc]
 
     _picture: str
     _handle: DisplayHandle | None = None
+    _is_closed = False
+    _held: ClassVar[tuple[str, ...]] = ()  # the attributes that `close` lets go of
 
     def to_svg(self) -> str:
         """The view as it is now, as a picture."""
@@ -70,7 +72,7 @@ class Pictured(ipywidgets.DOMWidget):  # type: ignore[misc]
         return f"<{type(self).__name__}>"
 
     def __repr__(self) -> str:
-        return self._plain() if self.comm else f"<closed {type(self).__name__}>"
+        return f"<closed {type(self).__name__}>" if self._is_closed else self._plain()
 
     def _picture_bundle(self) -> dict[str, str]:
         images = (
@@ -82,6 +84,9 @@ class Pictured(ipywidgets.DOMWidget):  # type: ignore[misc]
         return {"text/html": html, "text/plain": self._plain()}
 
     def _ipython_display_(self) -> None:
+        if self._is_closed or not is_notebook():
+            print(repr(self))
+            return
         self._handle = display(self._picture_bundle(), raw=True, display_id=True)  # type: ignore[no-untyped-call]
         view = {"version_major": 2, "version_minor": 0, "model_id": self.model_id}
         bundle = {"application/vnd.jupyter.widget-view+json": view, "text/plain": ""}
@@ -92,17 +97,28 @@ class Pictured(ipywidgets.DOMWidget):  # type: ignore[misc]
         if self._handle is not None:
             self._handle.update(self._picture_bundle(), raw=True)  # type: ignore[no-untyped-call]
 
+    def close(self) -> None:
+        """Remove the view from the page, and let go of everything that it drew."""
+        super().close()
+        self._is_closed = True
+        for name in self._held:
+            self.__dict__.pop(name, None)
+        for name, trait in self.traits(bulky=True).items():
+            self._trait_values[name] = trait.default()
+
 
 class View(Pictured, anywidget.AnyWidget):
     """`selection` is a variable's name, and stands for the op that makes it too. It can be set
-    to a variable, an op or a name. `step` is the time index in a loop."""
+    to a variable, an op or a name. `step` is the time index in a loop, and `inner_steps` are
+    those in the loops inside it."""
 
     _esm = page.linked("main.js") + "export default entry;\n"
     _css = style_sheet(*page.STYLE_SHEETS)
-    _held: ClassVar[tuple[str, ...]] = ()  # the attributes that `close` lets go of
+    _held: ClassVar[tuple[str, ...]] = ("program", "_names")
 
     selection: Any = synced(traitlets.Any(None))
     step: int | None = synced(traitlets.Int(None, allow_none=True, min=0))
+    inner_steps: list[int] = synced(traitlets.List(traitlets.Int(min=0)))
     error: str = synced(traitlets.Unicode())
     _panel: str = synced(traitlets.Unicode())
     _picture = synced(traitlets.Unicode())
@@ -111,14 +127,18 @@ class View(Pictured, anywidget.AnyWidget):
         self.program, self._names = program, names
         self._is_following = False
         super().__init__(_panel=panel, _picture=uuid.uuid4().hex)
-        self.on_msg(self._answer)
+        self.on_msg(View._answer)  # unbound: with no cycle, a view is freed as soon as it is unused
 
     @property
     def selected(self) -> Variable | None:
         """The selected variable; its `.op` is the selected op."""
         return self.program.variables.get(self.selection)
 
-    def follow(self, name: str, value: Any) -> None:
+    @property
+    def _steps(self) -> tuple[int, ...]:
+        return self.step or 0, *self.inner_steps
+
+    def _follow(self, name: str, value: Any) -> None:
         """Take another view's selection or step, which may mean nothing in this one."""
         self._is_following = True
         try:
@@ -161,7 +181,7 @@ class View(Pictured, anywidget.AnyWidget):
             return
         self.send_state([key for key in sync_data if key in self.keys])  # take back the change
 
-    def _answer(self, _: object, request: Mapping[str, Any], __: object) -> None:
+    def _answer(self, request: Mapping[str, Any], _: object) -> None:
         answer, buffers = None, None
         with self._showing_errors():
             answer = getattr(self, f"_answer_{request['question']}")(*request["details"])
@@ -169,15 +189,8 @@ class View(Pictured, anywidget.AnyWidget):
                 answer, buffers = answer
         self.send({"id": request["id"], "answer": answer}, buffers)
 
-    def close(self) -> None:
-        """Remove the view from the page, and let go of everything that it drew."""
-        if getattr(self, "comm", None) is not None:
-            super().close()
-            self.layout.close()
-            for name in ("program", "_names", *self._held):
-                self.__dict__.pop(name, None)
-            for name, trait in self.traits(bulky=True).items():
-                self._trait_values[name] = trait.default()
+    def _answer_ping(self) -> bool:
+        return True
 
 
 def in_words(error: Exception) -> str:

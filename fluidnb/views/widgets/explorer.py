@@ -48,7 +48,6 @@ class BackwardExplorer(Graph):
         super().__init__("explorer", self._forward, Names(program))
         self.height, self.loss, self.parameter_list = height, loss, parameter_list
         self._generate()
-        self.observe(lambda _: self._generate(), ["loss", "parameter_list", "stop_gradient"])
 
     def toggle(self, variable: Variable | str) -> None:
         """Flip a variable's `stop_gradient` flag, in the copy."""
@@ -77,6 +76,11 @@ class BackwardExplorer(Graph):
     def _valid_flags(self, proposal: Any) -> dict[str, bool]:
         flags = {self._forward_variable(key): bool(on) for key, on in proposal["value"].items()}
         return {v.name: on for v, on in flags.items() if on != v.stop_gradient}
+
+    @traitlets.observe("loss", "parameter_list", "stop_gradient")
+    def _try_again(self, _: object) -> None:
+        if "_trial" in vars(self):
+            self._generate()
 
     def _generate(self) -> None:
         self._earlier = self._trial.grad_ops if "_trial" in vars(self) else None
@@ -155,13 +159,13 @@ class BackwardExplorer(Graph):
             "change": prose(" ".join(sentences) or unchanged),
         }
 
-    def _answer_inspect(self, key: str, step: int | None) -> str:
+    def _answer_inspect(self, key: str, steps: list[int]) -> str:
         variable, actions = self.program.variables.get(key), ""
         if variable is not None and key in self._forward.variables and variable.is_float:
             words = "Let the gradient through" if variable.stop_gradient else "Stop the gradient at"
             face = prose(f"{words} `{self._names(variable)}`")
             actions = tag("section", button(face, asks=["toggle", key]))
-        return self._inspector.describe(key, step, actions)
+        return self._inspector.describe(key, steps, actions)
 
     def _answer_toggle(self, name: str) -> None:
         self.toggle(name)

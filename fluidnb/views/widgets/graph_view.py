@@ -25,16 +25,18 @@ from fluidnb.views.widgets.base import View, synced, validates
 class Graph(View):
     """A view with a graph in it."""
 
-    _held: ClassVar[tuple[str, ...]] = ("_drawing", "_inspector")
+    _held: ClassVar[tuple[str, ...]] = (*View._held, "_drawing", "_inspector")
 
     height: int = synced(traitlets.Int(560, min=120))  # the most that the graph takes, in pixels
     folds: dict[str, bool] = traitlets.Dict()  # type: ignore[assignment]
     _scene: dict[str, Any] = synced(traitlets.Dict(), bulky=True)
 
     def to_svg(self) -> str:
+        """The graph as SVG text, with its present folds and overlay."""
         return self._drawing.picture(self._marks()[0])
 
     def to_dot(self) -> str:
+        """Every op, unfolded, in Graphviz's DOT language."""
         return to_dot(self.program)
 
     def to_html(self) -> str:
@@ -84,8 +86,8 @@ class Graph(View):
         if self._drawing.folds.get(key) != is_open:
             raise Error("That group is too tangled to lay out in time, so it stays folded.")
 
-    def _answer_inspect(self, key: str, step: int | None) -> str:
-        return self._inspector.describe(key, step)
+    def _answer_inspect(self, key: str, steps: list[int]) -> str:
+        return self._inspector.describe(key, steps)
 
     def _answer_search(self, query: str) -> list[dict[str, str]]:
         return self._drawing.search(query)
@@ -97,8 +99,10 @@ class Graph(View):
 class GraphView(Graph):
     """A program's forward and backward graphs; for a trace, with its values and gradients.
 
-    With `live`, it follows the program as later cells add ops. `overlay` colours the graph by
-    "gradient", "time" or "memory" (given a trace) or "findings" (given a report).
+    `source` is a program, one of its variables, or a trace. `overlay` colours the ops by
+    "gradient", "time" or "memory" (for a trace) or by the "findings" of `report`. With `live`, the
+    view follows the program as later cells add ops. `height` is the most that it takes, in pixels.
+    Its traits `selection`, `step`, `overlay` and `height` can be read, set and observed.
     """
 
     _held = (*Graph._held, "_trace", "_report", "_overlays")
@@ -125,9 +129,7 @@ class GraphView(Graph):
         self.height, self._version = height, program.version
         self._draw(program, names)
         self.overlay = overlay
-        self._shell = get_ipython() if live else None
-        if self._shell:
-            self._shell.events.register("post_run_cell", self._after_cell)
+        self._is_live = live
 
     def refresh(self) -> None:
         """Draw the program again if it has changed. A live view does so after every cell."""
@@ -136,10 +138,16 @@ class GraphView(Graph):
             self._draw(self.program, Names(self.program))
             self.update_picture()
 
-    def close(self) -> None:
-        if shell := self.__dict__.pop("_shell", None):
+    def _connect(self) -> None:
+        if self._is_live and (shell := get_ipython()):
+            self.refresh()
+            shell.events.register("post_run_cell", self._after_cell)
+        super()._connect()
+
+    def _disconnect(self) -> None:
+        if self.comm and self._is_live and (shell := get_ipython()):
             shell.events.unregister("post_run_cell", self._after_cell)
-        super().close()
+        super()._disconnect()
 
     def _after_cell(self, _: object) -> None:
         with self._showing_errors():

@@ -14,9 +14,13 @@ from fluidnb.views.widgets.base import View, synced
 
 
 class ReportView(View):
-    """Shows what `check_gradients` or `diagnose` returned. `part` picks one half of it."""
+    """Shows a `report` from `check_gradients` or `diagnose`: the verdict, and then the findings.
 
-    _held = ("report", "_comparer")
+    A check also gets plots, for the parameter or op that the trait `selection` names. `part` keeps
+    the findings or the plots alone.
+    """
+
+    _held = (*View._held, "report", "_comparer")
 
     _findings: str = synced(traitlets.Unicode(), bulky=True)
     _subjects: str = synced(traitlets.Unicode(), bulky=True)
@@ -28,6 +32,8 @@ class ReportView(View):
                 f"ReportView takes a report, but got {type(report).__name__}.",
                 "Pass what fl.check_gradients or fl.diagnose returned.",
             )
+        if part not in ("all", "findings", "plots"):
+            raise Error(f'`part` is "all", "findings" or "plots", but got {part!r}.')
         study = report.run.study
         self.report = report
         self._comparer: verdict.Comparer | None = None
@@ -40,10 +46,17 @@ class ReportView(View):
             self._compare()
 
     def to_svg(self) -> str:
+        """The verdict, the first findings and the present plots, as SVG text."""
         return verdict.picture(self.report, self._names, self._comparer, self._key)
 
     def _plain(self) -> str:
         return str(self.report)
+
+    def _answer_compare_next(self) -> bool:
+        if self._comparer is None or not self._comparer.compare_next():
+            return False
+        self._subjects = self._comparer.subjects_html(self._key)
+        return True
 
     @traitlets.observe("selection")
     def _compare(self, _: object = None) -> None:

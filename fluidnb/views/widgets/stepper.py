@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import traitlets
 
 from fluidnb.debugger import Trace
+from fluidnb.debugger.report import at_step
 from fluidnb.debugger.study import loops_around
 from fluidnb.debugger.tracing import Stop
-from fluidnb.program import Error, Variable
+from fluidnb.program import Array, Error, Operator, Variable
 from fluidnb.views.markup import number, prose
 from fluidnb.views.names import Names
 from fluidnb.views.timeline import Timeline, loops_of
@@ -19,20 +20,24 @@ from fluidnb.views.widgets.base import View, synced, validates
 
 
 class Stepper(View):
-    """Steps through a loop. `step`, `direction` and `selection` are the cursor.
+    """Steps through the loops of `trace`, forward in time and then backward.
 
     `tokens` labels the steps: one list of words, or one for each row of the batch. `variables`
-    picks the heat maps, `row` their row of the batch, and `weight` whose gradient is split by step.
+    picks the heat maps, and `row` their row of the batch.
+
+    The cursor is the traits `direction`, `step`, `selection` and, in a loop inside a loop,
+    `inner_steps`. `loop` numbers the loop shown, `weight` is whose gradient is split by step, and
+    `rescale` scales each step's gradients by their own peak.
     """
 
-    _held = ("_trace", "_timeline", "_loops", "_tokens", "_breakpoint")
+    _held = (*View._held, "_trace", "_timeline", "_loops", "_tokens", "_breakpoint")
 
     direction: str = synced(traitlets.Enum(["forward", "backward"], "backward"))
     loop: int = synced(traitlets.Int(0))
     row: int = synced(traitlets.Int(0))
     variables: Any = synced(traitlets.Any())
     weight: Any = synced(traitlets.Any(None))
-    rescale: bool = synced(traitlets.Bool(False))  # each step's gradients by their own peak
+    rescale: bool = synced(traitlets.Bool(False))
     _sheet: dict[str, Any] = synced(traitlets.Dict(), bulky=True)
     _notice: str = synced(traitlets.Unicode())
 
@@ -60,6 +65,7 @@ class Stepper(View):
         self._redraw()
 
     def to_svg(self) -> str:
+        """The charts as SVG text."""
         return self._timeline.picture(self._columns())
 
     def first_nan(self) -> Stop | None:
@@ -68,31 +74,44 @@ class Stepper(View):
         what = "NaN" if stop and np.isnan(stop.value).any() else "Inf"
         return self._go_to(stop, f"The first {what} is in", "No value or gradient is NaN or Inf.")
 
-    def break_at(self, *args: Any, **kwargs: Any) -> Stop | None:
-        """Set a breakpoint, with the arguments of `Trace.stops`, and go to its first hit."""
-        stop = self._trace.breakpoint(*args, **kwargs)
-        self._breakpoint = {"args": args, "kwargs": kwargs}
+    def break_at(
+        self,
+        op: Operator | Variable | str | None = None,
+        step: int | None = None,
+        when: Callable[[Array], Any] | None = None,
+        backward: bool | None = None,
+    ) -> Stop | None:
+        """Set a breakpoint, and go to its first hit. The arguments are those of `Trace.stops`."""
+        stop = self._trace.breakpoint(op, step, when, backward)
+        self._breakpoint = {"op": op, "step": step, "when": when, "backward": backward}
         return self._go_to(stop, "The breakpoint hits in", "The breakpoint never hits.")
 
     def resume(self) -> Stop | None:
         """Go to the breakpoint's next hit after the cursor, or round to its first."""
         if not self._breakpoint:
             raise Error("No breakpoint is set.", "Give a limit, or call `break_at`.")
-        here = self._moment(self.direction == "backward", self.step or 0, self.selection)
-        first = None
-        for stop in self._trace.stops(*self._breakpoint["args"], **self._breakpoint["kwargs"]):
-            first = first or stop
-            is_here = stop.step is not None and stop.variable.name in self._timeline.variables
-            if is_here and self._moment(stop.backward, stop.step or 0, stop.variable.name) > here:
+        now, first = self._moment(), None
+        for stop in self._trace.stops(**self._breakpoint):
+            if self._moment(stop) > now:
                 first = stop
                 break
+            first = first or stop
         return self._go_to(first, "The breakpoint hits in", "The breakpoint never hits.")
 
-    def _moment(self, backward: bool, step: int, name: str | None) -> tuple[int, ...]:
-        names = [*self._timeline.variables]
-        way = -1 if backward else 1
-        within = way * names.index(name) if name in names else -len(names)
-        return backward, way * (-step if self._timeline.loop.reverse else step), within
+    def _moment(self, stop: Stop | None = None) -> tuple[float, ...]:
+        """A key that sorts a stop, or else the cursor, in the order of the run."""
+        study = self._trace.study
+        if stop is None:
+            variable = self.selected
+            if variable is None or variable.op is None or variable.op.role != "forward":
+                variable = self._timeline.loop.step.inputs[0]
+            backward = self.direction == "backward"
+            steps = (*self._steps, *[0] * len(self._loops))[: len(loops_around(variable))]
+        else:
+            variable, backward, steps = study.find(stop.variable), stop.backward, stop.steps
+        place = variable.op.outputs.index(variable) if variable.op else 0
+        order = (*study.moment(variable, steps), place)
+        return backward, *(-n if backward else n for n in order)
 
     def _go_to(self, stop: Stop | None, found: str, missing: str) -> Stop | None:
         if stop is None:
@@ -101,16 +120,17 @@ class Stepper(View):
         with self.hold_sync():
             self.selection = stop.variable.name
             self.direction = "backward" if stop.backward else "forward"
-            if stop.step is not None:
-                self.follow("step", stop.step)
+            if stop.steps:
+                self._follow("step", stop.steps[0])
+                self._follow("inner_steps", [*stop.steps[1:]])
                 self.row = self._row_of(stop)
             what = (
                 f"the {'gradient' if stop.backward else 'value'} of `{self._names(stop.variable)}`"
             )
-            when = "outside the loop" if stop.step is None else f"at step {stop.step}"
+            when = at_step(stop.steps) or " outside the loop"
             peak = float(np.abs(stop.value).max(initial=0))
             size = f", which reaches {number(peak)}" if np.isfinite(peak) else ""
-            self._notice = prose(f"{found} {what} {when}{size}.")
+            self._notice = prose(f"{found} {what}{when}{size}.")
         return stop
 
     def _row_of(self, stop: Stop) -> int:
@@ -120,17 +140,22 @@ class Stepper(View):
         return int(np.unravel_index(np.argmax(np.abs(stop.value)), stop.value.shape)[0])
 
     def _enter_loop(self) -> None:
-        timeline = self._timeline = Timeline(self._trace, self._loops[self.loop], self._names)
+        timeline = self._timeline = self._new_timeline()
         was_drawn, self._is_drawn = self._is_drawn, False
         self.row, self.variables = 0, timeline.of_interest()
         self.weight = timeline.weights[0].name if timeline.weights else None
-        self.follow("step", max(timeline.length - 1, 0) if timeline.loop.reverse else 0)
+        step, *inner = *timeline.outer, (timeline.length - 1) * timeline.loop.reverse
+        self._follow("step", max(step, 0))
+        self._follow("inner_steps", [max(t, 0) for t in inner])
         self._is_drawn = was_drawn
+
+    def _new_timeline(self) -> Timeline:
+        return Timeline(self._trace, self._loops[self.loop], self._names, self._steps)
 
     def _words(self) -> list[str]:
         words = self._tokens[min(self.row, len(self._tokens) - 1)]
         length = self._timeline.length
-        return [*words, *[""] * length][:length] if words else []
+        return [*words, *[""] * length][:length] if words and not self._timeline.outer else []
 
     def _columns(self) -> Any:
         settings = self.variables, self.row, self.weight, self._words(), self.rescale
@@ -146,6 +171,7 @@ class Stepper(View):
                 "".join(c.html(data_name=n) for n, c in column) for column in self._columns()
             ],
             "length": timeline.length,
+            "outer": timeline.outer_lengths,
             "reverse": timeline.loop.reverse,
             "rows": timeline.rows,
             "real": None
@@ -154,10 +180,7 @@ class Stepper(View):
             "tokens": self._words(),
             "stations": timeline.stations(),
             "weights": [[v.name, self._names(v)] for v in timeline.weights],
-            "loops": [
-                [str(n), f"{'/'.join(op.scope) or op.type}, line {op.source.line}"]
-                for n, op in enumerate(self._loops)
-            ],
+            "loops": [[str(n), _loop_title(op)] for n, op in enumerate(self._loops)],
         }
 
     @traitlets.observe("loop")
@@ -166,17 +189,24 @@ class Stepper(View):
             self._enter_loop()
             self._redraw()
 
+    @traitlets.observe("step", "inner_steps")
+    def _change_outer_step(self, _: object) -> None:
+        if self._timeline.within(self._steps) != self._timeline.outer:
+            self._timeline = self._new_timeline()
+            self._redraw()
+
     @traitlets.observe("selection")
     def _follow_selection(self, _: object) -> None:
         around = [] if self.selected is None else loops_around(self.selected)
-        if around and (op := around[0].forward or around[0]) in self._loops:
+        if around and (op := around[-1].forward or around[-1]) in self._loops:
             self.loop = self._loops.index(op)
 
     @validates("step", "row", "loop")
     def _in_range(self, proposal: Any) -> Any:
         name, value = proposal["trait"].name, proposal["value"]
-        limit = len(self._loops) if name == "loop" else self._timeline.length
-        limit = max(self._timeline.rows if name == "row" else limit, 1)
+        timeline = self._timeline
+        steps = [*timeline.outer_lengths, timeline.length][0]
+        limit = max({"loop": len(self._loops), "row": timeline.rows, "step": steps}[name], 1)
         if value is not None and not 0 <= value < limit and not self._is_following:
             raise Error(f"`{name}` runs from 0 to {limit - 1}, but got {value}.")
         return value
@@ -214,8 +244,13 @@ class Stepper(View):
 
     def _answer_resume(self, limit: float | None) -> None:
         if limit is not None:
-            self._breakpoint = {"args": (), "kwargs": {"when": lambda x: np.abs(x) > limit}}
+            self._breakpoint = {"when": lambda x: np.abs(x) > limit}
         self.resume()
+
+
+def _loop_title(op: Operator) -> str:
+    indent = "↳ " * len(loops_around(op.outputs[0]))
+    return f"{indent}{'/'.join(op.scope) or op.type}, line {op.source.line}"
 
 
 def _token_rows(tokens: Sequence[Any] | None) -> list[list[str]]:

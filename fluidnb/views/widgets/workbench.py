@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
+from weakref import ref
 
 import ipywidgets
 import traitlets
@@ -12,22 +14,34 @@ from fluidnb.debugger import Report, check_gradients, diagnose, trace
 from fluidnb.executor.feeding import Feed
 from fluidnb.program import Variable
 from fluidnb.views.timeline import loops_of
-from fluidnb.views.verdict import subject_of
+from fluidnb.views.verdict import cursor_of
 from fluidnb.views.widgets.base import Pictured, View, validates
 from fluidnb.views.widgets.explorer import BackwardExplorer
 from fluidnb.views.widgets.graph_view import GraphView
+from fluidnb.views.widgets.lifetime import Element
 from fluidnb.views.widgets.report_view import ReportView
 from fluidnb.views.widgets.stepper import Stepper
 
-_SHARED = ("selection", "step")
+_SHARED = ("selection", "step", "inner_steps")
+
+
+class _Tabs(Element, ipywidgets.Tab):  # type: ignore[misc]
+    pass
 
 
 class Workbench(Pictured, ipywidgets.VBox):  # type: ignore[misc]
-    """What `fl.debug` returns. Its parts are `findings`, `graph`, `stepper` (None without a
-    loop), `check` and `explorer`; `report` and `trace` are the data behind them."""
+    """What `fl.debug` returns; it takes the same arguments.
+
+    Its parts are `findings`, `graph`, `stepper` (None without a loop), `check` and `explorer`.
+    They share the traits `selection`, `step` and `inner_steps`. `report` and `trace` are the data
+    behind them.
+    """
+
+    _held = ("trace", "report")
 
     selection: Any = traitlets.Any(None)
     step: Any = traitlets.Int(None, allow_none=True, min=0)
+    inner_steps: Any = traitlets.List(traitlets.Int(min=0))
 
     def __init__(
         self,
@@ -59,29 +73,23 @@ class Workbench(Pictured, ipywidgets.VBox):  # type: ignore[misc]
             "Backward, step by step": self.explorer,
         }
         shown = {title: view for title, view in pages.items() if view is not None}
-        self.tabs = ipywidgets.Tab([*shown.values()], titles=[*shown])
+        self.tabs = _Tabs([*shown.values()], titles=[*shown])
         self._views: list[View] = [self.findings, self.graph, *shown.values()]
         self._picture = self.findings._picture
         super().__init__([self.findings, self.graph, self.tabs])
         self.add_class("fl").add_class("fl-workbench")
         self._is_spreading = False
         self.step = self.stepper and self.stepper.step
+        spread = partial(_spread, ref(self))  # weakly, so that no cycle keeps the trace
         for source in (self, *self._views):
-            source.observe(self._spread, _SHARED)
+            source.observe(spread, _SHARED)
         for first in self.report.findings[:1]:
-            self.findings.follow("selection", subject_of(first))
-            self.step = first.step if first.steps else self.step
+            for name, value in cursor_of(first).items():
+                self.findings._follow(name, value)
 
     def to_svg(self) -> str:
+        """The graph as SVG text, with its present folds and overlay."""
         return self.graph.to_svg()
-
-    def close(self) -> None:
-        """Remove every part from the page, and let go of the trace and the reports."""
-        if getattr(self, "comm", None) is not None:
-            super().close()
-            for widget in (*self._views, self.tabs, self.tabs.layout, self.layout):
-                widget.close()
-            del self.trace, self.report
 
     def _pictures(self) -> list[str]:
         report = self.check if self.check.report.findings == self.report.findings else self.findings
@@ -94,15 +102,18 @@ class Workbench(Pictured, ipywidgets.VBox):  # type: ignore[misc]
     def _valid_selection(self, proposal: Any) -> Any:
         return proposal["value"] if self._is_spreading else self.graph._valid_selection(proposal)
 
-    def _spread(self, change: Any) -> None:
-        if self._is_spreading:
-            return
-        self._is_spreading = True
-        try:
-            setattr(self, change["name"], change["new"])
-            for view in self._views:
-                view.follow(change["name"], change["new"])
-            if self.stepper:  # a selection can take it to another loop, which starts at its end
-                self.stepper.follow("step", self.step)
-        finally:
-            self._is_spreading = False
+
+def _spread(workbench: ref[Workbench], change: Any) -> None:
+    """Pass a change in one view on to all the others."""
+    if (bench := workbench()) is None or bench._is_spreading:
+        return
+    bench._is_spreading = True
+    try:
+        setattr(bench, change["name"], change["new"])
+        for view in bench._views:
+            view._follow(change["name"], change["new"])
+        if bench.stepper:  # a selection can take it to another loop, which starts at its end
+            bench.stepper._follow("step", bench.step)
+            bench.stepper._follow("inner_steps", bench.inner_steps)
+    finally:
+        bench._is_spreading = False

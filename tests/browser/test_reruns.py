@@ -1,0 +1,43 @@
+from importlib.util import find_spec
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.browser import lab
+from tests.browser.support import MARKS, node
+
+pytestmark = MARKS
+
+
+@pytest.mark.parametrize("app", ["lab", "notebook"])
+def test_a_view_is_never_stale_or_doubled_after_a_rerun_a_reload_or_a_restart(browser, server, app):
+    if app == "notebook" and not find_spec("notebook"):
+        pytest.skip("Notebook 7 is not installed")
+    notebook = lab.Notebook(browser, server, f"reruns-{app}.ipynb", height=1700, app=app)
+    page = notebook.page
+    pictures = page.locator("[class^=fl-picture] img").locator("visible=true")
+    graph = page.locator(".fl-view").nth(1)
+
+    def expect_one_live_workbench(title):
+        expect(page.locator(".fl-workbench")).to_have_count(1)
+        expect(pictures).to_have_count(0)
+        node(graph, title).click()
+        expect(graph.locator("h3")).to_have_text(title)
+
+    notebook.problems.clear()  # Notebook 7 logs errors of its own as it loads
+    notebook.run(f"{lab.PRELUDE}\nfl.debug(*models.mlp())")
+    for _ in range(2):
+        notebook.command("notebook:run-cell")
+    expect_one_live_workbench("tanh")
+    assert notebook.problems == []
+    notebook.reload()
+    expect_one_live_workbench("add")
+    notebook.restart()
+    expect(graph).to_contain_text("The kernel that drew this has stopped")
+    notebook.reload()
+    expect(pictures).to_have_count(2)
+    expect(page.get_by_text("model not found")).to_be_attached()
+    expect(page.get_by_text("model not found")).to_be_hidden()
+    notebook.command("notebook:run-all-cells")
+    expect_one_live_workbench("tanh")
+    notebook.context.close()
