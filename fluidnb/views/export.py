@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from fluidnb import atomic
 from fluidnb.program import FileError, Program
 from fluidnb.views.graph.dot import to_dot
 from fluidnb.views.graph.drawing import Drawing
@@ -11,12 +12,12 @@ from fluidnb.views.page import to_page
 
 
 def to_svg(program: Program) -> str:
-    """The forward and backward graphs, side by side, as SVG text."""
+    """The forward and backward graphs of `program`, side by side, as SVG text."""
     return Drawing(program).picture()
 
 
 def to_html(program: Program) -> str:
-    """The graph view as one interactive page that needs no kernel and no network."""
+    """The graph of `program` as one interactive page that needs no kernel and no network."""
     drawing = Drawing(program)
     return to_page(drawing, Inspector(drawing))
 
@@ -34,6 +35,6 @@ def write(path: Path, render: Callable[[str], str]) -> None:
         )
     text = render(format)
     try:
-        path.write_text(text, encoding="utf-8")
+        atomic.write(path, text.encode())
     except OSError as cause:
         raise FileError(f"`{path}` cannot be written: {cause.strerror}.") from cause
