@@ -161,6 +161,11 @@ class _Moment(NamedTuple):
     runs: int
     feed: dict[str, Any]
 
+    def restore(self, program: Program) -> None:
+        program.runs = self.runs
+        for variable, array in self.arrays.items():
+            variable.stored = array
+
 
 def _run(
     update: Variable, batches: _Batches, epochs: int, executor: Executor | None, history: History
@@ -176,9 +181,16 @@ def _run(
     for _ in range(epochs):
         for feed in batches.epoch(program.seed, int(taken.value)):
             recent.append(_Moment({v: v.stored for v in kept}, program.runs, feed))
-            history.feed = feed
-            history.append(executor.run(program, feed, [update])[0].item())
-            taken.stored = np.asarray(taken.value + 1)
+            history.feed, done = feed, len(history)
+            try:
+                history.append(executor.run(program, feed, [update])[0].item())
+                taken.stored = np.asarray(taken.value + 1)
+            except (
+                KeyboardInterrupt
+            ):  # a step is taken, counted and in the history, or none of these
+                recent[-1].restore(program)
+                del history[done:]
+                raise
             if not math.isfinite(history[-1]):
                 history.stopped = f"stopped by a loss of {history[-1]}"
                 history.feed = _go_back(program, recent)
@@ -189,7 +201,6 @@ def _run(
 def _go_back(program: Program, recent: deque[_Moment]) -> dict[str, Any]:
     """Undo the step whose loss was not finite, and the one before if its gradient was not."""
     spoiled = not all(np.isfinite(to_host(array)).all() for array in recent[-1].arrays.values())
-    arrays, program.runs, feed = recent[0 if spoiled else -1]
-    for variable, array in arrays.items():
-        variable.stored = array
-    return feed
+    moment = recent[0 if spoiled else -1]
+    moment.restore(program)
+    return moment.feed

@@ -102,8 +102,7 @@ def generate(loss: Variable, targets: Sequence[Variable], stops: Stops) -> Backw
             sweep.seed(loss, seed)
             sweep.run(forward)
             sweep.gradient(loss)
-        program.passes.append(record)
-        program.changed(program.passes.pop)
+        program.extend(program.passes, record)
     return record
 
 
@@ -126,8 +125,7 @@ def _retire_if_stale(record: BackwardPass) -> None:
         require_fresh(record)
     except GradientError:
         program = record.block.program
-        record.superseded = True
-        program.changed(setattr, record, "superseded", False)
+        program.assign(record, "superseded", True)
         for op in record.block.walk():
             if op.backward is record:
                 for output in op.outputs:

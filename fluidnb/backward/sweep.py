@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Hashable, Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
 from fluidnb import ops
 from fluidnb.backward.bodies import make_body
-from fluidnb.backward.paths import BlockOpDef, Stops, find_paths, passes_gradient
+from fluidnb.backward.paths import BlockOpDef, Stops, find_paths, gradient_sources, passes_gradient
 from fluidnb.program import Attrs, BackwardPass, Block, Body, GradientError, Operator, Variable
 from fluidnb.program.copying import Copier
 from fluidnb.program.dims import show_shape
 from fluidnb.program.passes import Contribution, Decision, RuleUse
+from fluidnb.program.program import Building
 from fluidnb.registry import OpDef
 from fluidnb.registry.definition import Function
 from fluidnb.registry.kernels import freeze, inspect_kernel
@@ -145,13 +146,29 @@ class Sweep:
     def log(self, kind: Any, op: Operator | None, added: Iterable[Operator], reason: str) -> None:
         self.record.log.append(Decision(kind, op, tuple(added), reason))
 
-    @contextmanager
-    def entering(self, op: Operator, forward: Block, reason: str) -> Iterator[tuple[Sweep, Block]]:
-        """A sweep over one of an op's sub-blocks, which adds to a new grad block."""
+    def enter(self, op: Operator, forward: Block, reason: str) -> tuple[Sweep, Building]:
+        """A sweep over one of an op's sub-blocks, and the new grad block to open for it."""
         self.log("enter", op, (), reason)
-        with self.program.new_block() as block:
-            block.forward = forward
-            yield Sweep(self.record, self._stops, self._bodies, forward), block
+        building = self.program.new_block()
+        self.program.blocks[-1].forward = forward
+        return Sweep(self.record, self._stops, self._bodies, forward), building
+
+    def reached_in(self, op: Operator) -> set[Variable]:
+        """Where the gradients of a loop's outputs get to in it, given rules that return None."""
+        outside = op.block.lineage()
+        todo = [v for v in op.outputs if self.gradient(v) is not None]
+        reached = set(todo)
+        while todo:
+            sources = gradient_sources(variable := todo.pop())
+            maker = variable.op
+            if maker and can_change(maker.definition) and not self.path.isdisjoint(sources):
+                body = self._body(maker, (True,) * len(maker.outputs))
+                sources = [maker.inputs[i] for i in body.writes]
+            for source in sources:
+                if source in self.path and source not in reached and source.block not in outside:
+                    reached.add(source)
+                    todo.append(source)
+        return reached
 
     def _name(self, variable: Variable) -> str:
         is_share = self._home is not None and variable.block is not self._home

@@ -18,6 +18,7 @@ from fluidnb.control_flow.nesting import (
 )
 from fluidnb.control_flow.padding import Padding
 from fluidnb.control_flow.retyping import settle_states
+from fluidnb.control_flow.rows import RealRows
 from fluidnb.ops.shapes import require_count, variables
 from fluidnb.program import Block, ShapeError, Size, Type, Variable, atomic
 from fluidnb.program.errors import called
@@ -61,7 +62,10 @@ def recurrent(
             slices = [_block_input(block, "step_input", v, v.shape[1:]) for v in sequences]
             x_t, state = padding.enter(block, slices, states) if padding else (slices, states)
             arguments = rebuilt(inputs, x_t), rebuilt(initial_states, state)
-            returned = call(step, "step(x_t, state)", *arguments)
+            # A batch of one has no padded row at any step that runs.
+            rows = RealRows(padding, [*x_t, *state]) if padding and padding.batch != 1 else None
+            with program.building(intercept=rows or program.intercept):
+                returned = call(step, "step(x_t, state)", *arguments)
             if not isinstance(returned, tuple | list) or len(returned) != 2:
                 raise ShapeError(
                     f"A step returns (output, next_state), but this one gave {outline(returned)}.",

@@ -45,7 +45,8 @@ class ConditionDef(BlockOpDef):
         branches = []
         for word, forward in zip(("true", "false"), op.blocks, strict=True):
             reason = f"The {word} branch gets a grad block, which runs only if that branch did."
-            with sweep.entering(op, forward, reason) as (inner, block):
+            inner, building = sweep.enter(op, forward, reason)
+            with building as block:
                 for result, gradient in zip(forward.outputs, arriving, strict=True):
                     if gradient is not None:
                         inner.seed(result, gradient, op)
@@ -56,13 +57,14 @@ class ConditionDef(BlockOpDef):
             sweep.log("leave", op, copies, "It computes again the branch's values that it reads.")
             branches.append((inner, block, shares))
         wanted = [v for v in wanted if any(shares[v] is not None for *_, shares in branches)]
-        if not wanted:  # keep the grad blocks in the graph; nothing will run them
+        outputs = [sweep.share(v, op) for v in wanted]
+        if not wanted:  # every rule on the way gave None, but an op has at least one output
             wanted = [v for v in captured(op.blocks) if v in sweep.path][:1]
+            outputs = [sweep.declare(f"{v.name}@GRAD@UNUSED", v) for v in wanted]
         for inner, block, _ in branches:
             with sweep.program.building(current_block=block):
                 block.outputs = [inner.gradient_or_zeros(v, op) for v in wanted]
         blocks = [block for _, block, _ in branches]
-        outputs = [sweep.share(v, op) for v in wanted]
         added = sweep.emit(self.grad_op, [op.inputs[0], *captured(blocks)], outputs, {}, op)
         added.adopt(blocks)
         sweep.log("rule", op, [added], "The same condition chooses between the two grad blocks.")

@@ -58,10 +58,8 @@ class Loop:
             type = Type((self.length, *variable.shape), variable.dtype)
             stack = stacks[variable] = op.block.add_variable(f"{variable.name}@STEPS", type)
             stack.op, stack.origin = op, variable
-        step.program.changed(setattr, op, "outputs", op.outputs)
-        step.program.changed(setattr, step, "outputs", step.outputs)
-        op.outputs = Variables((*op.outputs, *(stacks[v] for v in new)))
-        step.outputs = [*step.outputs, *new]
+        step.program.assign(op, "outputs", Variables((*op.outputs, *(stacks[v] for v in new))))
+        step.program.assign(step, "outputs", [*step.outputs, *new])
         return [stacks[v] for v in variables]
 
 
@@ -85,7 +83,8 @@ class LoopDef(BlockOpDef):
 
     def differentiate(self, sweep: Sweep, op: Operator) -> None:
         loop, path = Loop(op), sweep.path
-        carried = [i for i, s in enumerate(loop.states) if s in path or loop.finals[i] in path]
+        reached = sweep.reached_in(op)
+        carried = [i for i, s in enumerate(loop.states) if {s, loop.finals[i]} & reached]
         initial = [sweep.gradient_or_zeros(loop.finals[i], op) for i in carried]
         arriving = [
             (result, gradient)
@@ -94,7 +93,8 @@ class LoopDef(BlockOpDef):
         ]
         sequences = [gradient for _, gradient in arriving]
         reason = "A loop's gradient is a loop in the other direction, over the step's grad ops."
-        with sweep.entering(op, loop.step, reason) as (inner, block):
+        inner, building = sweep.enter(op, loop.step, reason)
+        with building as block:
             seeds = [(loop.next_states[i], "NEXT") for i in carried]
             for variable, origin in seeds + [(result, "OUT") for result, _ in arriving]:
                 gradient = block.add_input(f"{variable.name}@GRAD@{origin}", variable.type)
@@ -115,6 +115,9 @@ class LoopDef(BlockOpDef):
             sweep.share(v, op) if v in path else sweep.declare(f"{v.name}@GRAD@UNUSED", v)
             for v in (*(loop.initial[i] for i in carried), *shared, *sliced)
         ]
+        if not outputs:  # every rule on the way gave None, but an op has at least one output
+            block.outputs.append(block.inputs[0])
+            outputs.append(sweep.declare(f"{sequences[0].name}@UNUSED", sequences[0]))
         limit = [] if loop.limit is None else [loop.limit]
         attrs: dict[str, Any] = {"length": loop.length, "states": len(initial)}
         attrs |= {"reverse": not loop.reverse, "limited": bool(limit)}

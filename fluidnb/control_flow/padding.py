@@ -16,7 +16,8 @@ from fluidnb.registry import composite
 from fluidnb.registry.operands import as_variable
 
 
-def _rows(active: Variable, x: Variable) -> Variable:
+def by_row(active: Variable, x: Variable) -> Variable:
+    """The flags of the real rows, shaped to broadcast against x."""
     return active[(..., *[None] * (x.ndim - 1))]
 
 
@@ -31,19 +32,19 @@ def sequence_mask(xp: Any, lengths: Any, *, length: Any) -> Any:
 @composite()
 def skip_padding(xp: Any, x: Any, active: Any, longest: Any) -> Any:
     """x, with the longest row in place of each padded one"""
-    return xp.where(_rows(active, x), x, x[longest])
+    return xp.where(by_row(active, x), x, x[longest])
 
 
 @skip_padding.gradient
 def _(dy: Any, y: Any, x: Any, active: Any, longest: Any) -> Any:
-    real, borrowed = ops.where(_rows(active, x), dy, 0), ops.where(_rows(active, x), 0, dy)
+    real, borrowed = ops.where(by_row(active, x), dy, 0), ops.where(by_row(active, x), 0, dy)
     return ops.scatter_add(real, borrowed.sum(0), longest, key=(ARRAY,)), None, None
 
 
 @composite()
 def mask_rows(xp: Any, active: Any, real: Any, padded: Any) -> Any:
     """One array's rows where the step is real, and the other's where it is padding"""
-    return xp.where(_rows(active, real), real, padded)
+    return xp.where(by_row(active, real), real, padded)
 
 
 class Padding:

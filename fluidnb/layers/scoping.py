@@ -1,32 +1,38 @@
 """What every layer does first: open its scope, and read its input's width."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from fluidnb import ops
 from fluidnb.ops.shapes import variables
 from fluidnb.program import ShapeError, Variable
-from fluidnb.program.declare import Initializer, name_scope, parameter
+from fluidnb.program.declare import Initializer, parameter
 from fluidnb.program.errors import suggest
 from fluidnb.registry import builtin_ops
 
 Activation: TypeAlias = str | Callable[[Variable], Variable] | None
 
 
-@contextmanager
-def layer(kind: str, name: str | None, x: Any, *others: Any) -> Iterator[Variable]:
-    """Open the program of x in the layer's name scope, and give x as a variable."""
-    x = variables(kind, x, *[v for v in others if isinstance(v, Variable)])[0]
-    program = x.program
-    if name is None:
-        name = program.fresh_name(kind)
-        while program.count(f"layer {program.scoped(name)}"):  # a user chose it for another layer
+class layer:
+    """Opens the program of x in the layer's name scope, and gives x as a variable."""
+
+    def __init__(self, kind: str, name: str | None, x: Any, *others: Any) -> None:
+        self._x = variables(kind, x, *[v for v in others if isinstance(v, Variable)])[0]
+        program = self._x.program
+        if name is None:
             name = program.fresh_name(kind)
-    else:
-        program.count(f"layer {program.scoped(name)}")
-    with program, name_scope(name):
-        yield x
+            while program.count(f"layer {program.scoped(name)}"):  # a user chose it for another
+                name = program.fresh_name(kind)
+        else:
+            program.count(f"layer {program.scoped(name)}")
+        self._scope = program.building(scope=(*program.scope, name))
+
+    def __enter__(self) -> Variable:
+        self._scope.__enter__()
+        return self._x
+
+    def __exit__(self, *exception: object) -> None:
+        self._scope.__exit__()
 
 
 def weights(name: str, shape: Any, like: Variable, initializer: Initializer) -> Variable:

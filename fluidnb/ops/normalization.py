@@ -1,13 +1,15 @@
 """Softmax, and layer and batch normalisation."""
 
+import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from fluidnb import ops
 from fluidnb.ops.functions import function
 from fluidnb.ops.reductions import finite_peak
 from fluidnb.ops.shapes import (
-    axes_of,
+    along,
     axis_of,
     broadcast,
     product,
@@ -94,24 +96,23 @@ def attention(
         return weights.named("attention_weights") @ value
 
 
-def _moments(x: Variable, axis: Any) -> tuple[Any, Any, Any]:
-    mean = ops.mean(x, axis, keepdims=True)
-    centered = x - mean
-    return mean, centered, ops.mean(centered * centered, axis, keepdims=True)
+def _moments(x: Variable, axis: Any) -> tuple[Any, Any]:
+    centered = x - ops.mean(x, axis, keepdims=True)
+    return centered, ops.mean(centered * centered, axis, keepdims=True)
 
 
 @composite(promote="to_float")
 def standardize(xp: Any, x: Any, axis: Any = -1, epsilon: float = 1e-5) -> Any:
     """x, shifted and scaled to mean 0 and variance 1 over the given axes"""
     require_number("epsilon", epsilon, 0)
-    _, centered, variance = _moments(x, axis)
+    centered, variance = _moments(x, axis)
     return centered * xp.rsqrt(variance + epsilon)
 
 
 @standardize.gradient
 def _(dy: Any, y: Any, x: Any, axis: Any, epsilon: float) -> Any:
     drift = ops.mean(dy, axis, keepdims=True) + y * ops.mean(dy * y, axis, keepdims=True)
-    return (dy - drift) * ops.rsqrt(_moments(x, axis)[2] + epsilon)
+    return (dy - drift) * ops.rsqrt(_moments(x, axis)[1] + epsilon)
 
 
 @composite(promote="to_float")
@@ -163,9 +164,8 @@ def cosine_similarity(xp: Any, a: Any, b: Any, axis: Any = -1, epsilon: float = 
     return xp.sum(normalize(a, axis, epsilon) * normalize(b, axis, epsilon), axis)
 
 
-@composite(promote="none")  # the running statistics must reach `track` as they are
+@function
 def batch_norm(
-    xp: Any,
     x: Any,
     scale: Any,
     bias: Any,
@@ -184,61 +184,92 @@ def batch_norm(
     momentum * old + (1 - momentum) * the batch's mean or variance, `unbiased` or not.
     `statistics` may be "batch" or "running", to use those in either mode.
     """
+    attrs = {"axis": axis, "momentum": momentum, "epsilon": epsilon, "unbiased": unbiased}
+    return _batch_norm(x, scale, bias, mean, variance, statistics=statistics, **attrs)
+
+
+@composite(promote="none")  # the running statistics must reach `track` as they are
+def _batch_norm(
+    xp: Any,
+    x: Any,
+    scale: Any,
+    bias: Any,
+    mean: Any,
+    variance: Any,
+    *real: Any,
+    axis: int = 1,
+    momentum: float = 0.9,
+    epsilon: float = 1e-5,
+    statistics: str = "auto",
+    unbiased: bool = True,
+) -> Any:
+    """Each channel, standardised. In a loop with lengths, `real` flags the rows that count"""
     require_choice("statistics", statistics, "auto", "batch", "running")
     require_number("momentum", momentum, 0, 1)
     require_number("epsilon", epsilon, 0)
     if not x.is_float or not mean.is_float or not variance.is_float:
         raise ShapeError("batch_norm takes floats.", 'Convert with `.astype("float32")`.')
-    others, shape = _channels(x, axis)
+    batch = _Batch(x, axis, real)
     for name, v in {"scale": scale, "bias": bias, "mean": mean, "variance": variance}.items():
         require_shape(v, f"batch_norm's {name}", (x.shape[axis],))
-    count = product(x.shape[i] for i in others)
-    batch_mean, _, batch_variance = _moments(x, others)
+    sample = batch.variance
     if require_flag("unbiased", unbiased):
-        batch_variance = batch_variance * count / xp.maximum(count - 1, 1)
+        sample = sample * batch.count / xp.maximum(batch.count - 1, 1)
     if statistics != "running":
-        xp.track(mean, batch_mean.ravel(), momentum)
-        xp.track(variance, batch_variance.ravel(), momentum)
-    centered, spread = _in_force(x, mean, variance, axis, epsilon, _uses_batch(statistics))
-    return centered * (spread * scale.reshape(shape)) + bias.reshape(shape)
+        xp.track(mean, batch.mean.ravel(), momentum)
+        xp.track(variance, sample.ravel(), momentum)
+    centered, spread = batch.in_force(mean, variance, epsilon, _uses_batch(statistics))
+    return centered * (spread * scale.reshape(batch.shape)) + bias.reshape(batch.shape)
 
 
-@batch_norm.gradient
-def _(
-    dy: Any, y: Any, x: Any, scale: Any, bias: Any, mean: Any, variance: Any, **attrs: Any
-) -> Any:
-    axis, training = attrs["axis"], _uses_batch(attrs["statistics"])
-    others, shape = _channels(x, axis)
-    centered, spread = _in_force(x, mean, variance, axis, attrs["epsilon"], training)
-    gain = spread * scale.reshape(shape)
-    d_bias = ops.sum(dy, others, keepdims=True)
-    d_scale = ops.sum(dy * centered, others, keepdims=True) * spread
+@_batch_norm.gradient
+def _(dy: Any, y: Any, *inputs: Any, axis: int, epsilon: float, statistics: str) -> Any:
+    x, scale, _, mean, variance, *real = inputs
+    batch, training = _Batch(x, axis, real), _uses_batch(statistics)
+    centered, spread = batch.in_force(mean, variance, epsilon, training)
+    gain = spread * scale.reshape(batch.shape)
+    d_bias = ops.sum(dy, batch.axes, keepdims=True)
+    d_scale = ops.sum(dy * centered, batch.axes, keepdims=True) * spread
     # Whichever statistics were in force get a gradient; the batch's pass it on to x.
     d_mean, d_variance = -d_bias * gain, -0.5 * d_scale * gain * spread
-    count = product(x.shape[i] for i in others)
     dx = dy * gain
-    dx = ops.where(training, dx + (centered * (2 * d_variance / count) + d_mean / count), dx)
+    passed_on = batch.counted(centered * (2 * d_variance / batch.count) + d_mean / batch.count)
+    dx = ops.where(training, dx + passed_on, dx)
     d_mean, d_variance = ops.where(training, 0, d_mean), ops.where(training, 0, d_variance)
-    pairs = (dx, x), (d_scale, scale), (d_bias, bias), (d_mean, mean), (d_variance, variance)
-    return [gradient.reshape(v.shape).astype(v.dtype) for gradient, v in pairs]
-
-
-def _channels(x: Variable, axis: int) -> tuple[tuple[int, ...], Any]:
-    """The axes to average over, and the shape in which a value per channel broadcasts."""
-    axis = axis_of(axis, x.ndim)
-    others = tuple(i for i in axes_of(None, x.ndim) if i != axis)
-    return others, replaced((1,) * x.ndim, axis, x.shape[axis])
+    pairs = zip((dx, d_scale, d_bias, d_mean, d_variance), inputs, strict=False)
+    return [g.reshape(v.shape).astype(v.dtype) for g, v in pairs] + [None] * len(real)
 
 
 def _uses_batch(statistics: str) -> Variable:
     return ops.is_training() if statistics == "auto" else ops.constant(statistics == "batch")
 
 
-def _in_force(
-    x: Variable, mean: Any, variance: Any, axis: int, epsilon: float, training: Variable
-) -> tuple[Any, Any]:
-    """x less the mean, and 1 over the deviation: the batch's in training, else the running ones."""
-    others, shape = _channels(x, axis)
-    _, centered, batch_variance = _moments(x, others)
-    variance = ops.where(training, batch_variance, variance.reshape(shape))
-    return ops.where(training, centered, x - mean.reshape(shape)), ops.rsqrt(variance + epsilon)
+class _Batch:
+    """Each channel's statistics over the other axes of x, in the rows that all of `real` flag."""
+
+    def __init__(self, x: Variable, axis: int, real: Sequence[Variable]) -> None:
+        axis = axis_of(axis, x.ndim)
+        self.axes = tuple(i for i in range(x.ndim) if i != axis)
+        self.shape = replaced((1,) * x.ndim, axis, x.shape[axis])  # of a value for each channel
+        self.count: Any = product(x.shape[i] for i in self.axes)
+        self._x = x
+        self._real = along(functools.reduce(ops.logical_and, real), 0, x.ndim) if real else None
+        if self._real is not None:
+            self.count = self._real.sum() * product(x.shape[i] for i in self.axes[1:])
+        self.mean = self._average(x)
+        self._centered = x - self.mean
+        self.variance = self._average(self._centered * self._centered)
+
+    def counted(self, values: Variable) -> Variable:
+        return values if self._real is None else ops.where(self._real, values, 0)
+
+    def _average(self, values: Variable) -> Any:
+        if self._real is None:
+            return values.mean(self.axes, keepdims=True)
+        return self.counted(values).sum(self.axes, keepdims=True) / ops.maximum(self.count, 1)
+
+    def in_force(self, mean: Any, variance: Any, epsilon: float, training: Variable) -> Any:
+        """x less the mean, and 1 over the deviation: the batch's in training, else these."""
+        variance = ops.where(training, self.variance, variance.reshape(self.shape))
+        centered = ops.where(training, self._centered, self._x - mean.reshape(self.shape))
+        return centered, ops.rsqrt(variance + epsilon)

@@ -159,8 +159,7 @@ class Block:
     ) -> Operator:
         """Add an op as given. Calling an op's definition also checks it and infers its outputs."""
         op = Operator(self, definition, inputs, outputs, attrs, source)
-        self.ops.append(op)
-        self.program.changed(self.ops.pop)
+        self.program.extend(self.ops, op)
         return op
 
     def lineage(self) -> list[Block]:

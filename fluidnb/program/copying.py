@@ -1,8 +1,10 @@
 """Copying ops into another block, and whole programs."""
 
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from fluidnb.program.block import Block, Operator
+from fluidnb.program.passes import BackwardPass, Contribution, Decision
 from fluidnb.program.program import Program
 from fluidnb.program.variable import Variable, Variables
 
@@ -71,6 +73,32 @@ def copy_program(program: Program, ops: Iterable[Operator] | None = None) -> Cop
             copier[variable]
     copier.copy(program.blocks[0].ops if ops is None else ops)
     return copier
+
+
+def duplicate(program: Program) -> Program:
+    """A copy that stands alone, with its own parameters and its own record of each pass."""
+    copier = copy_program(program)
+    copies: dict[Any, Any] = {program.blocks[0]: copier.program.blocks[0]}
+    copies |= {**copier.blocks, **copier.ops, **copier.variables}
+
+    def copied(value: Any) -> Any:
+        if isinstance(value, Variable | Operator | Block):
+            return copies[value]
+        if isinstance(value, dict):
+            return {copied(key): copied(item) for key, item in value.items()}
+        if isinstance(value, Decision | Contribution):
+            return value._make(map(copied, value))
+        return type(value)(map(copied, value)) if type(value) in (list, tuple, frozenset) else value
+
+    for record in program.passes:
+        copies[record] = BackwardPass(**copied(vars(record)))
+        copier.program.passes.append(copies[record])
+    for op in copier.ops.values():
+        op.backward = copies.get(op.backward)
+    for variable in copier.variables.values():
+        if variable.kind in ("parameter", "state"):
+            variable.value = variable.value  # the setter copies
+    return copier.program
 
 
 def substitute(block: Block, replacements: Mapping[Variable, Variable]) -> None:

@@ -1,8 +1,8 @@
 """Declaring what a program starts from: data, parameters and state."""
 
 import hashlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from math import prod
 from typing import Any, TypeAlias
 
@@ -91,13 +91,11 @@ def state(name: str, value: Any, shape: Any = None, dtype: Any = "float32") -> V
     return _declare_stored(program, program.scoped(name), shape, as_dtype(dtype), value, "state")
 
 
-@contextmanager
-def name_scope(name: str) -> Iterator[None]:
+def name_scope(name: str) -> AbstractContextManager[object]:
     """Group the ops made inside, for the graph view, and prefix parameters with `name/`."""
     program = open_program("fl.name_scope")
     program.scoped(name)
-    with program.building(scope=(*program.scope, name)):
-        yield
+    return program.building(scope=(*program.scope, name))
 
 
 def _initial_value(
@@ -141,8 +139,8 @@ def _declare_stored(
     variable = _declare(program, name, Type(array.shape, dtype), kind)
     if variable.stored is None:
         variable.stored = array
+        program.changed(program.declarations.pop, name, None)
         program.declarations[name] = digest
-        program.changed(program.declarations.pop, name)
     elif program.declarations[name] != digest:
         raise Error(
             f"`{name}` is already declared, with another initial value.",

@@ -1,27 +1,26 @@
-"""All-or-nothing changes: a call that fails leaves every program as it was."""
+"""All-or-nothing changes: a call that fails leaves every program as it was.
+
+Ctrl-C can strike between any two calls. So a change is noted before it is made, and undoing one
+that was never made does no harm.
+"""
 
 import functools
 import gc
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar, copy_context
 from typing import Any, ParamSpec, TypeVar
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
-
-class _Journal(threading.local):
-    undo: list[tuple[Callable[..., object], tuple[Any, ...]]] | None = None
-
-
-_journal = _Journal()
+_journal: ContextVar[list[tuple[Callable[..., object], tuple[Any, ...]]]] = ContextVar("journal")
 
 
 def on_failure(undo: Callable[..., object], *arguments: Any) -> None:
     """Call `undo` if the enclosing atomic call fails."""
-    if _journal.undo is not None:
-        _journal.undo.append((undo, arguments))
+    if (entries := _journal.get(None)) is not None:
+        entries.append((undo, arguments))
 
 
 def atomic(function: Callable[P, R]) -> Callable[P, R]:
@@ -29,18 +28,21 @@ def atomic(function: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(function)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
-        outer = _journal.undo
-        entries = _journal.undo = [] if outer is None else outer
+        outer = _journal.get(None)
+        entries = [] if outer is None else outer
         start = len(entries)
         try:
-            return function(*args, **kwargs)
+            if outer is not None:
+                return function(*args, **kwargs)
+            # In a context of its own, no program or override that it opens can stay open.
+            context = copy_context()
+            context.run(_journal.set, entries)
+            return context.run(function, *args, **kwargs)
         except BaseException:
             while len(entries) > start:
                 undo, arguments = entries.pop()
                 undo(*arguments)
             raise
-        finally:
-            _journal.undo = outer
 
     return wrapper
 
@@ -49,8 +51,9 @@ def atomic(function: Callable[P, R]) -> Callable[P, R]:
 def collector_paused() -> Iterator[None]:
     """For making a large graph, all of it live: collecting on the way takes half of the time."""
     was_enabled = gc.isenabled()
-    gc.disable()
+    on_failure(gc.enable if was_enabled else gc.disable)
     try:
+        gc.disable()
         yield
     finally:
         if was_enabled:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from numbers import Integral
 from typing import Any, NoReturn, Self
@@ -50,6 +49,7 @@ class Program:
         self.current_block: Block = self.blocks[0]
         self.scope: tuple[str, ...] = ()
         self.role: Role = "forward"
+        self.intercept: Callable[..., Any] | None = None  # adds it in a step that has padding
 
     def __enter__(self) -> Self:
         _open.set((*_open.get(), self))
@@ -122,13 +122,9 @@ class Program:
         hooks.views().show(self)
 
     def __deepcopy__(self, memo: object = None) -> Program:
-        from fluidnb.program.copying import copy_program  # it imports this module
+        from fluidnb.program.copying import duplicate  # it imports this module
 
-        copy = copy_program(self).program
-        for variable in copy.variables.values():
-            if variable.kind in ("parameter", "state"):
-                variable.value = variable.value  # the setter copies
-        return copy
+        return duplicate(self)
 
     __copy__ = __deepcopy__
 
@@ -143,23 +139,32 @@ class Program:
         return f"<Program: {ops} ops, {len(self.blocks)} blocks, {len(self.parameters)} parameters>"
 
     def changed(self, undo: Callable[..., object], *arguments: Any) -> None:
-        """Note a change to the structure, and how to take it back."""
+        """Note a change to the structure before it is made, and how to take it back."""
         self.version += 1
         journal.on_failure(undo, *arguments)
+
+    def assign(self, owner: object, field: str, value: object) -> None:
+        """Set a field of something in the program, as a change that can be taken back."""
+        self.changed(setattr, owner, field, getattr(owner, field))
+        setattr(owner, field, value)
+
+    def extend(self, items: list[Any], item: object) -> None:
+        """Append to one of the program's lists, as a change that can be taken back."""
+        self.changed(items.__delitem__, slice(len(items), None))
+        items.append(item)
 
     def widen_floats(self, declared: Variable) -> None:
         """Make the default for new floats as wide as this data, parameter or state."""
         widest = self.float_dtype
         is_wider = widest is None or declared.dtype.itemsize > widest.itemsize
         if declared.is_float and declared.kind != "constant" and is_wider:
-            self.float_dtype = declared.dtype
-            self.changed(setattr, self, "float_dtype", widest)
+            self.assign(self, "float_dtype", declared.dtype)
 
     def count(self, stem: str) -> int:
         """The next number for a stem, from 0."""
         number = self.counters.get(stem, 0)
-        self.counters[stem] = number + 1
         self.changed(self.counters.__setitem__, stem, number)
+        self.counters[stem] = number + 1
         return number
 
     def fresh_name(self, stem: str) -> str:
@@ -184,8 +189,8 @@ class Program:
         if variable.kind == "data":
             for size in names_in(variable.shape):
                 size.home = size.home or weakref.ref(self)
+        self.changed(self.variables.pop, variable.name, None)
         self.variables[variable.name] = variable
-        self.changed(self.variables.pop, variable.name)
 
     def rename(self, variable: Variable, name: str) -> None:
         """Enter a variable under another name. Users call `Variable.named`."""
@@ -198,27 +203,35 @@ class Program:
         variable.name = name
         self.variables[name] = variable
 
-    @contextmanager
-    def new_block(self) -> Iterator[Block]:
-        """Add ops to a new sub-block of the current one."""
+    def new_block(self) -> Building:
+        """Add ops to a new sub-block of the current one: `with program.new_block() as block:`."""
         parent = self.current_block
         if len(parent.lineage()) > MAX_BLOCK_DEPTH:
             raise Error(f"Loops and conditions nest at most {MAX_BLOCK_DEPTH} deep.")
-        self.blocks.append(Block(self, len(self.blocks), parent))
-        self.changed(self.blocks.pop)
-        with self.building(current_block=self.blocks[-1]):
-            yield self.blocks[-1]
+        self.extend(self.blocks, Block(self, len(self.blocks), parent))
+        return self.building(current_block=self.blocks[-1])
 
-    @contextmanager
-    def building(self, **settings: Any) -> Iterator[None]:
-        """Open the program with another `current_block`, `scope` or `role` for new ops."""
-        before = {name: getattr(self, name) for name in settings}
-        vars(self).update(settings)
-        try:
-            with self:
-                yield
-        finally:
-            vars(self).update(before)
+    def building(self, **settings: Any) -> Building:
+        """Open the program with another `current_block`, `scope`, `role` or `intercept`."""
+        return Building(self, settings)
+
+
+class Building:
+    """An open program, with other settings for new ops. It gives the block that they go in."""
+
+    def __init__(self, program: Program, settings: dict[str, Any]) -> None:
+        self._program, self._settings = program, settings
+
+    def __enter__(self) -> Block:
+        program = self._program
+        self._before = {name: getattr(program, name) for name in self._settings}
+        journal.on_failure(vars(program).update, self._before)
+        vars(program).update(self._settings)
+        return program.__enter__().current_block
+
+    def __exit__(self, *exception: object) -> None:
+        vars(self._program).update(self._before)
+        self._program.__exit__()
 
 
 class Scratch(Program):

@@ -130,13 +130,24 @@ class Variable:
         return self._place
 
     def named(self, name: str) -> Variable:
-        """Give an op's result a `name`, for fetching and for the views, and return it."""
+        """Give an op's result a `name`, for fetching and for the views, and return it.
+
+        Outside loops and branches, the newest result keeps a name, and earlier ones get a suffix.
+        """
         if self.kind != "result":
             raise Error(f"`{self.name}` is not an op's result, so it keeps its declared name.")
-        if (scoped := self.program.scoped(name)) != self.name:
-            self.program.rename(self, scoped)
-        self.program.changed(setattr, self, "label", self.label)
-        self.label = name
+        program, scoped = self.program, self.program.scoped(name)
+        if scoped != self.name:
+            earlier = program.variables.get(scoped)
+            # When a cell runs again, fetching by this name must give what it has made now.
+            if (
+                earlier is not None
+                and earlier.kind == "result"
+                and earlier.block is self.block is program.blocks[0]
+            ):
+                program.rename(earlier, f"{scoped}#{program.count(scoped + '#') + 2}")
+            program.rename(self, scoped)
+        program.assign(self, "label", name)
         return self
 
     __add__, __radd__ = _method("add"), _reflected("add")

@@ -22,6 +22,8 @@ def apply(definition: OpDef, operands: Sequence[Any], attrs: Attrs) -> Any:
     program = program_of(operands, definition.type)
     source = user_line()
     inputs = _inputs(definition, operands, program)
+    if program.intercept is not None:
+        return program.intercept(definition, inputs, attrs)
     try:
         try:
             types, multiple = infer(definition, inputs, attrs, program)

@@ -95,6 +95,7 @@ for _name in (*_OTHERS, *(side + name for name in _BINARY for side in ("", "r", 
 
 class FakeCupy(ModuleType):
     ndarray = DeviceArray
+    linalg = SimpleNamespace(**{n: _Function(getattr(np.linalg, n)) for n in np.linalg.__all__})
 
     def __init__(self, device_count=lambda: 1):
         super().__init__("cupy")

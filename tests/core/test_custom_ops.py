@@ -1,5 +1,7 @@
 """The registry, users' ops, overrides and stale gradients."""
 
+import copy
+
 import numpy as np
 import pytest
 
@@ -407,3 +409,45 @@ def test_a_rule_may_hold_loops_and_branches(program):
         return fl.cond(x > 0, lambda: 4 * dy * cubed, lambda: -4 * dy * abs(cubed))
 
     assert_gradients(fl.sin(fourth(fl.parameter("w", value=np.float64(-0.7)))), order=3)
+
+
+@pytest.mark.parametrize("where", ["output", "stateless", "branch", "branch in a loop"])
+def test_a_rule_that_gives_none_cuts_inside_a_block_too(program, where, tmp_path):
+    frozen = fl.op(lambda xp, x: 2 * x, name="frozen")
+    frozen.gradient(lambda dy, y, x: None)
+    w, v = fl.parameter("w", (3,)), fl.parameter("v", ())
+
+    def branch(h):
+        return fl.cond(v > 0, lambda: frozen(h), lambda: frozen(-h))
+
+    cut = {
+        "output": lambda: fl.recurrent(lambda x_t, h: (frozen(h), h + x_t), w, 0.0)[0],
+        "stateless": lambda: fl.recurrent(lambda x_t, _: (frozen(x_t), None), w, None)[0],
+        "branch": lambda: branch(w),
+        "branch in a loop": lambda: fl.recurrent(lambda x_t, h: (branch(h), h + x_t), w, 0.0)[0],
+    }
+    loss = fl.sum(cut[where]() * v)
+    with refused("`frozen` passes no gradient"):
+        fl.gradients(loss, [w])
+    (_, none), (_, gradient) = fl.append_backward(loss)
+    assert none is None
+    fl.save(program, tmp_path / "cut")
+    assert run(fl.load(tmp_path / "cut").var(gradient.name)) == run(gradient)
+    frozen.gradient(lambda dy, y, x: 2 * dy)
+    with refused("has changed"):
+        run(gradient)
+    assert fl.append_backward(loss)[0][1] is not None
+
+
+def test_a_saved_copy_still_knows_that_its_gradient_is_stale(program, tmp_path):
+    cube = define_cube()
+    loss = fl.sum(
+        fl.recurrent(lambda x_t, h: (None, cube(h + x_t)), fl.parameter("w", (2,)), 0.0)[1]
+    )
+    update = fl.optimizer.SGD().minimize(loss)
+    twin = copy.deepcopy(program)
+    assert fl.optimizer.SGD().minimize(twin.var(loss.name)) is twin.var(update.name)
+    fl.save(twin, tmp_path / "twin")
+    cube.gradient(lambda dy, y, x: dy)
+    with refused("has changed"):
+        run(fl.load(tmp_path / "twin").var(update.name))

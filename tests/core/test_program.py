@@ -340,3 +340,9 @@ def test_a_copy_trains_on_its_own(program):
     twin.var("w").value *= 2
     run(twin.var(update.name))
     assert (w.value, twin.var("w").value) == (1, 1) and str(twin) == str(program)
+
+
+def test_a_name_means_what_its_cell_made_last(program):
+    x = fl.data("x", ())
+    first, _ = (x + 1).named("y"), (x + 2).named("y")
+    assert fl.Executor().run(program, {"x": 0}, ["y", first]) == [2, 1]
