@@ -87,7 +87,7 @@ def duplicate(program: Program) -> Program:
         if isinstance(value, dict):
             return {copied(key): copied(item) for key, item in value.items()}
         if isinstance(value, Decision | Contribution):
-            return value._make(map(copied, value))
+            return type(value)(*map(copied, value))
         return type(value)(map(copied, value)) if type(value) in (list, tuple, frozenset) else value
 
     for record in program.passes:
