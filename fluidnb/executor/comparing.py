@@ -22,6 +22,8 @@ _TOLERANCES = {2: 1e-2, 4: 1e-4, 8: 1e-9}  # by the bytes in a float
 
 
 class Difference(NamedTuple):
+    """Where two devices first disagree. It prints as a sentence, with the user's line."""
+
     variable: Variable
     steps: tuple[int, ...]  # the time index of each enclosing loop
     element: tuple[int, ...]  # the first that differs
@@ -31,6 +33,7 @@ class Difference(NamedTuple):
 
     @property
     def op(self) -> Operator | None:
+        """The op that computes the variable."""
         return self.variable.op
 
     def __repr__(self) -> str:
@@ -69,9 +72,10 @@ def compare_devices(
 ) -> Difference | None:
     """The first op on the way to the fetches whose result on `device` is not NumPy's, or None.
 
-    An element differs if it is off by more than `tolerance` times (1 + its array's largest finite
-    magnitude): by default 1e-4 in float32 and 1e-9 in float64. Nothing is updated. With
-    device="cpu", it is the compiled CPU path that is compared.
+    `program`, `feed`, `fetch_list` and `training` are as for `Executor.run`, but nothing is
+    updated. An element differs if it is off by more than `tolerance` times (1 + its array's
+    largest finite magnitude): by default 1e-4 in float32 and 1e-9 in float64. With device="cpu",
+    it is the compiled CPU path that is compared.
     """
     if tolerance is not None and not (isinstance(tolerance, int | float) and tolerance >= 0):
         raise Error(f"`tolerance` is a number from 0 up, but got {tolerance!r}.")

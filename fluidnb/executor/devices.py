@@ -86,7 +86,7 @@ CPU = Device(np)
 
 
 def find_device(name: object) -> Device:
-    if name == "cpu":
+    if str(name) == "cpu":
         return CPU
     if not (match := re.fullmatch(r"cuda(?::(\d+))?", str(name))):
         raise DeviceError(f"There is no device {name!r}.", 'Use "cpu", "cuda" or "cuda:1".')

@@ -1,5 +1,7 @@
 """The Executor: feeds in, fetches out, and updates stored all together or not at all."""
 
+from __future__ import annotations
+
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
@@ -45,6 +47,9 @@ class Executor:
         if backend == "compiled" and self._device.number is None and not has_compiler():
             raise DeviceError('backend="compiled" needs llvmlite.', "Run `pip install llvmlite`.")
 
+    def __repr__(self) -> str:
+        return f"Executor({self.device!r}, backend={self.backend!r})"
+
     def run(
         self,
         program: Program,
@@ -54,8 +59,10 @@ class Executor:
     ) -> list[Array]:
         """Compute the fetches, and only what they need, as arrays that later runs never alter.
 
-        Parameters change only if an update is fetched; the other fetches see them as they were.
-        By default, dropout and batch norm train exactly when a gradient or an update is fetched.
+        `feed` maps the names of data to arrays. `fetch_list` has variables or names, and the
+        result has one array for each. Parameters change only if an update is fetched; the other
+        fetches see them as they were. Unless `training` says otherwise, dropout and batch norm
+        train exactly when a gradient or an update is fetched.
         """
         plan = self.plan(program, fetch_list, training)
         if self._device.number is not None:
@@ -142,13 +149,32 @@ class Executor:
                 f"run takes a Program first, but got {type(program).__name__}.",
                 "Write `exe.run(program, feed=..., fetch_list=[...])`.",
             )
-        items = [fetch_list] if isinstance(fetch_list, str | Variable) else fetch_list or ()
-        fetches = [program.find(item, "fetch_list", FeedError) for item in items]
+        fetches = [program.find(v, "fetch_list", FeedError) for v in _listed(program, fetch_list)]
+        training = None if training is None else require_flag("training", training)
         if (plans := program.cache.get(Executor)) is None:
             plans = program.cache[Executor] = lru_cache(_PLANS_PER_PROGRAM)(partial(_plan, program))
         plan: Plan = plans(Variables(fetches), training, self._device, Epoch.replacements)
         plan.require_fresh()
         return plan
+
+
+def _listed(program: Program, fetch_list: Any) -> Iterable[Any]:
+    if type(fetch_list) is list:
+        return fetch_list
+    if fetch_list is None:
+        # In Fluid, such a run would train. Doing nothing in silence would look like that.
+        if any(op.definition is ops.update for op in program.blocks[0].ops):
+            raise FeedError(
+                "A run computes only what it fetches, and this one has no fetch_list.",
+                "To take a training step, fetch what `minimize` returned: `fetch_list=[update]`.",
+            )
+        return []
+    if isinstance(fetch_list, set | frozenset):
+        raise FeedError(
+            "A set has no order, so its results could not be told apart.", "Use a list."
+        )
+    is_one = isinstance(fetch_list, str | Variable) or not isinstance(fetch_list, Iterable)
+    return [fetch_list] if is_one else fetch_list
 
 
 def _plan(
@@ -158,7 +184,7 @@ def _plan(
         require_visible(variable, program.blocks[0], "A fetch")
     if training is None:
         training = any(op.role != "forward" for op in needed_ops(program, fetches))
-    plan = Plan(program, fetches, Options(bool(training)), device)
+    plan = Plan(program, fetches, Options(training), device)
     for variable, count in Counter(plan.lowered.writes).items():
         if count > 1:
             raise FeedError(

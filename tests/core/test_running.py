@@ -281,3 +281,20 @@ def test_training_on_the_cupy_path_keeps_parameters_on_the_device(cupy):
     assert cupy.uploads == 3 * 2 and isinstance(on_device.stored, DeviceArray)
     np.testing.assert_allclose(found, expected, 1e-5)
     np.testing.assert_allclose(on_device.value, on_host.value, 1e-5)
+
+
+def test_fetches_that_would_mislead_are_refused():
+    with fl.Program() as program:
+        loss = fl.sum(fl.parameter("w", (2,)))
+    run = fl.Executor().run
+    assert run(program) == []
+    update = fl.optimizer.SGD().minimize(loss)
+    assert run(program, {}, []) == []
+    for arguments, cause in [
+        ({}, "no fetch_list"),
+        ({"fetch_list": {loss, update}}, "no order"),
+        ({"fetch_list": 3}, "but got 3"),
+        ({"fetch_list": [loss], "training": "no"}, "`training`"),
+    ]:
+        with pytest.raises(fl.Error, match=cause):
+            run(program, **arguments)

@@ -22,6 +22,7 @@ from fluidnb.executor.fusion.tensors import (
     spread,
     window,
 )
+from fluidnb.executor.lowering.simplifying import transposed_order
 from fluidnb.ops.indexing import ALL, Key, clamp
 from fluidnb.ops.shapes import axes_of, broadcast, product, reduced, replaced
 from fluidnb.program import Operator, Shape, Size
@@ -74,8 +75,7 @@ def _(s: Scheduler, op: Operator, inputs: list[Tensor]) -> Tensor:
 
 @rule("transpose")
 def _(s: Scheduler, op: Operator, inputs: list[Tensor]) -> Tensor:
-    axes = op.attrs["axes"]
-    order = axes_of(axes, op.inputs[0].ndim)[:: -1 if axes is None else 1]
+    order = transposed_order(op.attrs, op.inputs[0].ndim)
     return inputs[0].seen_as(permuted(order), op.outputs[0].shape)
 
 
@@ -86,12 +86,17 @@ def _(s: Scheduler, op: Operator, inputs: list[Tensor]) -> Tensor:
     return x if spanning == sorted(spanning) else s.stored(x, s.target(op))
 
 
-def _slicing(s: Scheduler, key: Key, shape: Shape, result: Shape) -> View:
+def _spelled_out(key: Key, rank: int) -> Key:
+    """A key with a slice for each axis that it skips."""
     used = sum(item is not None and item is not ... for item in key)
     at = next((i for i, item in enumerate(key) if item is ...), len(key))
+    return (*key[:at], *[ALL] * (rank - used), *key[at + 1 :])
+
+
+def _slicing(s: Scheduler, key: Key, shape: Shape, result: Shape) -> View:
     starts: list[Size] = []
     axes: list[tuple[int, int] | None] = []
-    for item in (*key[:at], *[ALL] * (len(shape) - used), *key[at + 1 :]):
+    for item in _spelled_out(key, len(shape)):
         if item is None:
             axes.append(None)
             continue
@@ -144,13 +149,10 @@ def _(s: Scheduler, op: Operator, inputs: list[Tensor]) -> Tensor:
 def _picked(s: Scheduler, base: Ref, indices: Sequence[Tensor], key: Key, shape: Shape) -> Ref:
     """base[key], as strides for the sliced axes and stored offsets for the indexed ones."""
     count, arrays = len(broadcast(*[index.shape for index in indices])), iter(indices)
-    rank = len(base.shape)
-    at = next((i for i, item in enumerate(key) if item is ...), len(key))
-    skipped = rank - sum(item is not None and item is not ... for item in key)
     offsets, axis, kept = _size(0), 0, 0
     first = None  # where the index arrays' axes go, if they are all neighbours
     plain = []
-    for item in (*key[:at], *[ALL] * skipped, *key[at + 1 :]):
+    for item in _spelled_out(key, len(base.shape)):
         if item is None or isinstance(item, slice):
             kept += 1
         elif first is None:

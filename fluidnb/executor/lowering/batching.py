@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from fluidnb import ops
 from fluidnb.executor.lowering.builder import Builder
-from fluidnb.executor.lowering.simplifying import BROADCAST, RESHAPE
+from fluidnb.executor.lowering.simplifying import BROADCAST, RESHAPE, transposed_order
 from fluidnb.ops.indexing import ALL, ARRAY
 from fluidnb.ops.shapes import axes_of, padded
 from fluidnb.program import Attrs, Operator, Shape, Size, Type, Variable
@@ -66,8 +66,7 @@ def _shifted(op: Operator, shape: Shape) -> Attrs:
     elif op.type in _REDUCTIONS:
         changed["axis"] = tuple(i + 1 for i in axes_of(attrs["axis"], rank))
     elif op.type == "transpose":
-        order = axes_of(attrs["axes"], rank)[:: -1 if attrs["axes"] is None else 1]
-        changed["axes"] = (0, *(i + 1 for i in order))
+        changed["axes"] = (0, *(i + 1 for i in transposed_order(attrs, rank)))
     elif "key" in attrs:
         changed["key"] = (ALL, *attrs["key"])
     return changed

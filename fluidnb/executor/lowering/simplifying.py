@@ -58,16 +58,17 @@ def _drop_idle(
     return None
 
 
+def transposed_order(attrs: Attrs, rank: int) -> tuple[int, ...]:
+    return axes_of(attrs["axes"], rank)[:: -1 if attrs["axes"] is None else 1]
+
+
 def _merge_transposes(
     builder: Builder, definition: OpDef, inputs: Sequence[Variable], type: Type, attrs: Attrs
 ) -> Variable | None:
-    def order(axes: object) -> tuple[int, ...]:
-        return axes_of(axes, x.ndim)[:: -1 if axes is None else 1]
-
     (x,) = inputs
-    outer = order(attrs["axes"])
+    outer = transposed_order(attrs, x.ndim)
     if x.op is not None and x.op.definition is definition:
-        inner = order(x.op.attrs["axes"])
+        inner = transposed_order(x.op.attrs, x.ndim)
         return builder.primitive(
             definition, x.op.inputs, type, {"axes": tuple(inner[i] for i in outer)}
         )
