@@ -15,7 +15,7 @@ import numpy as np
 import fluidnb as fl
 from benchmarks.harness import duration, once, peer, print_table
 from fluidnb import course
-from fluidnb.course import notebooks
+from fluidnb.course import handouts
 
 LESSON = "04-gradient-rules"
 STUDENTS = 20
@@ -23,9 +23,9 @@ STUDENTS = 20
 
 def slowest_checks():
     """Each lesson's slowest check on its solutions: the first call, with its card drawn."""
-    for source in notebooks.sources():
+    for source in handouts.sources():
         lesson, namespace = course.lesson(source.stem), {"np": np, "fl": fl}
-        for cell in notebooks.handout(source, solved=True)["cells"]:
+        for cell in handouts.handout(source, solved=True)["cells"]:
             if cell["id"] in lesson.exercises:
                 exec("".join(cell["source"]), namespace)
         times = {name: once(partial(draw, lesson, name, namespace)) for name in lesson.exercises}
@@ -42,9 +42,9 @@ def draw(lesson, name, namespace):
 def write_class(root, source):
     """Students who solved different subsets of the exercises, in nbgrader's folders."""
     exercises = list(course.lesson(source.stem).exercises)
-    solved = {cell["id"]: cell for cell in notebooks.handout(source, solved=True)["cells"]}
+    solved = {cell["id"]: cell for cell in handouts.handout(source, solved=True)["cells"]}
     for student in range(STUDENTS):
-        notebook = notebooks.handout(source)
+        notebook = handouts.handout(source)
         skipped = [name for bit, name in enumerate(exercises) if student >> bit & 1]
         notebook["cells"] = [
             c if c["id"] in skipped else solved[c["id"]] for c in notebook["cells"]
@@ -65,7 +65,7 @@ def grading_times(root):
             rows = sorted(csv.DictReader(opened), key=lambda row: row[student])
         return [float(row["score"]) for row in rows]
 
-    (source,) = (path for path in notebooks.sources() if path.stem == LESSON)
+    (source,) = (path for path in handouts.sources() if path.stem == LESSON)
     write_class(root, source)
     command = ("fluidnb", "grade", "submitted", "--csv", "ours.csv")
     times = {"fluidnb grade": run(*command), "fluidnb grade --jobs 1": run(*command, "--jobs", "1")}

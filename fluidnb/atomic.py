@@ -2,9 +2,10 @@
 
 import os
 import secrets
-import shutil
+import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -13,23 +14,42 @@ from typing import BinaryIO
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """An open file that takes the place of `path` once it is whole and on the disk."""
     target = Path(os.path.realpath(path))  # a symbolic link goes on pointing at the file
-    if target.exists() and not target.is_file():
-        raise OSError(None, "it is a folder or a device, not a file", str(path))
-    if target.exists() and not os.access(target, os.W_OK):
-        raise OSError(None, "the file is read-only", str(path))
-    temporary = target.with_name(f".fluidnb-{secrets.token_hex(8)}.tmp")
+    temporary = target.parent / f".fluidnb-{secrets.token_hex(8)}.tmp"
     try:
-        with temporary.open("xb") as file:
-            if target.exists():
-                shutil.copymode(target, temporary)
+        with _created_like(target, temporary) as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
         temporary.replace(target)
-    except OSError as cause:
-        raise OSError(cause.errno, cause.strerror or str(cause), str(path)) from cause
-    finally:
-        temporary.unlink(missing_ok=True)
+    except BaseException as cause:
+        with suppress(OSError):
+            temporary.unlink()
+        if isinstance(cause, OSError):  # name the user's file, and not ours
+            raise OSError(cause.errno, cause.strerror or str(cause), str(path)) from cause
+        raise
+    with suppress(OSError):  # makes the new name durable, on the systems that can
+        folder = os.open(target.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+@contextmanager
+def _created_like(target: Path, path: Path) -> Iterator[BinaryIO]:
+    """A new file with the target's owner and permissions, and never with wider ones."""
+    earlier = target.stat() if target.exists() else None
+    if earlier and not stat.S_ISREG(earlier.st_mode):
+        raise OSError("it is a folder or a device, not a file")
+    if earlier and not os.access(target, os.W_OK):
+        raise OSError("the file is read-only")
+    with open(path, "xb", opener=partial(os.open, mode=0o600 if earlier else 0o666)) as file:
+        if earlier:
+            with suppress(OSError, AttributeError):  # as far as the user and the system allow
+                os.fchown(file.fileno(), -1, earlier.st_gid)
+                os.fchown(file.fileno(), earlier.st_uid, -1)
+            path.chmod(stat.S_IMODE(earlier.st_mode))
+        yield file
 
 
 def write(path: Path, content: bytes) -> None:

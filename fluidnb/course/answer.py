@@ -17,7 +17,7 @@ _STATUSES = {
 
 
 class Wrong(Exception):
-    """Raised by a criterion that is not met. The student sees `hint`."""
+    """Raise `Wrong(hint)` in a criterion that is not met. The student sees `hint`."""
 
     def __init__(self, hint: str, status: str = "wrong") -> None:
         super().__init__(hint)
@@ -33,17 +33,23 @@ def explain(exception: str, message: str) -> tuple[str, str]:
 
 
 class Answer:
-    """What the student bound to `name`. `send` carries a request to wherever their code lives."""
+    """What a criterion gets in place of the student's function or value.
+
+    The student's code may live in another process, so arguments and results are plain data:
+    numbers, text, arrays, lists, tuples and dicts. Pass a function as `Code`. If their code
+    fails, or is missing, each method raises `Wrong` with the cause.
+    """
 
     def __init__(self, name: str, send: Callable[[str], str]) -> None:
         self.name, self._send = name, send
+        self.was_asked = False
 
     def value(self) -> Any:
-        """The answer itself, if it is plain data."""
+        """The answer itself, for an exercise such as `rank = 2`."""
         return self._ask("value")
 
     def call(self, *arguments: object) -> Any:
-        """Call it on copies of plain data: numbers, text, arrays, lists, tuples and dicts."""
+        """What the answer returns for copies of `arguments`. Arrays stay NumPy arrays."""
         return self._ask("call", arguments=arguments)
 
     def run(
@@ -59,7 +65,10 @@ class Answer:
         return self._ask("run", arguments=arguments, feed=feed, parameters=parameters)
 
     def gradients(self, *arguments: object, upstream: Array | None = None) -> Any:
-        """As `run`, but gives the gradient for each float array; zeros where none arrives."""
+        """As `run`, but a list with the gradient for each float array, zeros if none arrives.
+
+        A result with several elements needs `upstream`, its own gradient.
+        """
         return self._ask("gradients", arguments=arguments, upstream=upstream)
 
     def diagnosis(self, *arguments: object) -> str:
@@ -67,7 +76,9 @@ class Answer:
         return "".join(map(str, self._ask("diagnose", arguments=arguments)[:1]))
 
     def _ask(self, action: str, **options: object) -> Any:
-        text = self._send(wire.encode((self.name, action, options)))
+        request = wire.encode((self.name, action, options))
+        self.was_asked = True
+        text = self._send(request)
         try:
             reply = wire.decode(text)
         except (ValueError, TypeError, OverflowError, RecursionError):

@@ -1,11 +1,11 @@
-"""Finding lessons: the ten that come with fluidnb, and those in an instructor's file."""
+"""Finding lessons: the ten that come with fluidnb, and those in a teacher's file."""
 
 import importlib
 import pkgutil
 from functools import cache
 from pathlib import Path
 
-from fluidnb.course.exercises import Lesson
+from fluidnb.course.exercises import Lesson, fault_in
 from fluidnb.program import Error, FileError
 from fluidnb.program.errors import suggest
 
@@ -20,7 +20,7 @@ def lessons() -> dict[str, Lesson]:
 
 
 def lesson(name: str) -> Lesson:
-    """A built-in lesson, such as "04-gradient-rules"."""
+    """The built-in lesson with this name, such as "04-gradient-rules"."""
     if name not in lessons():
         choices = f"There are: {', '.join(lessons())}."
         raise Error(f"There is no lesson `{name}`.", suggest(name, lessons(), choices))
@@ -29,14 +29,14 @@ def lesson(name: str) -> Lesson:
 
 @cache
 def lessons_in(source: bytes, file: str) -> dict[str, Lesson]:
-    """Run an instructor's file of checks. It is given as source so that it can travel."""
+    """Run a teacher's file of checks, given as source so that it can travel, for its lessons."""
     namespace: dict[str, object] = {"__name__": Path(file).stem, "__file__": file}
     try:
-        exec(compile(source, file, "exec"), namespace)
+        exec(compile(source, file, "exec", optimize=0), namespace)  # -O would drop its asserts
     except Exception as cause:
-        raise FileError(f"The checks in `{file}` fail: {type(cause).__name__}: {cause}") from cause
-    found = {one.name: one for one in namespace.values() if isinstance(one, Lesson)}
-    if not any(one.exercises for one in found.values()):
+        raise FileError(f"The checks cannot be read. {fault_in(file, cause)}") from cause
+    found = {n: one for n, one in namespace.items() if isinstance(one, Lesson) and one.exercises}
+    if not found:
         raise FileError(
             f"`{file}` defines no lesson with an exercise.",
             'It needs `lesson = Lesson("name")` and a `@lesson.criterion(...)`.',

@@ -4,36 +4,49 @@ from __future__ import annotations
 
 import argparse
 import math
-import shlex
+import re
 import signal
 import sys
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
+from fluidnb.course import handouts
+from fluidnb.course.grading import confinement
 from fluidnb.course.grading.job import Grade, Limits, Settings
-from fluidnb.course.notebooks import write_course
 from fluidnb.program import FileError
 
 
 def register(commands: Any) -> None:
     """Add both commands to the result of `add_subparsers`."""
-    command = commands.add_parser("course", help="write the lessons, and keep any that are there")
-    command.add_argument("dir", type=Path, metavar="DIR", help="where the notebooks go")
-    command.add_argument("--solutions", action="store_true", help="write the solved notebooks")
-    _add_files(command, "--source", "hand out this notebook of yours instead")
+    command = commands.add_parser(
+        "course",
+        help="write the lessons for students",
+        description="Write the ten lessons, or yours, without their solutions. "
+        "A file that is already there is never replaced.",
+    )
+    add = command.add_argument
+    add("dir", type=Path, metavar="DIR", help="where the notebooks go")
+    add("--solutions", action="store_true", help="write the solved ones, as NAME-solved.ipynb")
+    _add_paths(command, "--source", "FILE", "a notebook of yours to hand out instead")
+    _add_paths(command, "--include", "PATH", "a file or folder to copy too, such as your checks")
     command.set_defaults(run=course)
 
     command = commands.add_parser(
         "grade",
         help="grade notebooks into a gradebook",
-        epilog="This runs students' code with your permissions. Use a container for a real class.",
+        description="Run each notebook afresh, and write a gradebook and each student's feedback.",
+        epilog="This runs students' code. Confinement needs Linux and is no full sandbox, "
+        "so use a container for code that you do not trust.",
     )
     add, limits = command.add_argument, Limits()
     add("paths", type=Path, nargs="+", metavar="PATH", help="notebooks, or folders of them")
-    add("--csv", type=Path, required=True, metavar="FILE", help="details and feedback go beside it")
-    add("--resume", action="store_true", help="keep the rows of files that have not changed")
+    add("--csv", type=Path, required=True, metavar="FILE", help="the gradebook to write")
+    add("--resume", action="store_true", help="keep the rows, and grade only what has changed")
+    _add_paths(command, "--checks", "FILE", "grade by the lessons in this Python file")
+    _add_paths(command, "--include", "PATH", "a file or folder that the notebooks read")
     add("--jobs", type=_above(0, int), metavar="N", help="notebooks at once (default: one a core)")
     add("--scheduler", metavar="ADDRESS", help="grade on this Dask cluster")
     for option, unit, least, default, words in (
@@ -42,15 +55,14 @@ def register(commands: Any) -> None:
     ):
         words += f" (default: {default:g})"
         add(option, type=_above(least, float), default=default, metavar=unit, help=words)
-    add("--seed", type=_above(-1, int), help="the same inputs for all (default: fresh ones)")
-    _add_files(command, "--checks", "a Python file with your own lessons")
-    _add_files(command, "--include", "a file to copy into each notebook's scratch folder")
+    add("--seed", type=_above(-1, int), metavar="N", help="the same random inputs for everyone")
+    add("--unconfined", action="store_true", help="let notebooks reach your files and the network")
     command.set_defaults(run=grade)
 
 
-def _add_files(command: argparse.ArgumentParser, option: str, words: str) -> None:
+def _add_paths(command: argparse.ArgumentParser, option: str, kind: str, words: str) -> None:
     words += "; may be repeated"
-    command.add_argument(option, type=Path, action="append", default=[], metavar="FILE", help=words)
+    command.add_argument(option, type=Path, action="append", default=[], metavar=kind, help=words)
 
 
 def _above(least: int, kind: Callable[[str], float]) -> Callable[[str], float]:
@@ -63,9 +75,19 @@ def _above(least: int, kind: Callable[[str], float]) -> Callable[[str], float]:
 
 
 def course(arguments: argparse.Namespace) -> None:
-    for path, is_new in write_course(arguments.dir, arguments.solutions, arguments.source):
-        _say(f"wrote {path}" if is_new else f"kept  {path}, which was already there")
-    _say(f"To open them: fluidnb lab --dir {shlex.quote(str(arguments.dir))}")
+    folder, solved, sources = arguments.dir, arguments.solutions, arguments.source
+    copies = [
+        (f"{source.stem}{'-solved' * solved}.ipynb", handouts.handout(source, solved))
+        for source in sources or handouts.sources()
+    ]
+    if not solved and any(folder.resolve() == source.parent.resolve() for source in sources):
+        raise FileError(f"`{folder}` holds the source, with its solutions.", "Name another folder.")
+    files = [(name, handouts.as_bytes(notebook)) for name, notebook in copies]
+    for name, content in _by_name([*files, *_read(arguments.include)]).items():
+        is_new = handouts.write_if_absent(path := folder / name, content)
+        say(f"wrote {path}" if is_new else f"kept  {path}, which was already there")
+    quote = '"' * bool(re.search(r"[^\w./\\:-]", str(folder)))
+    say(f"To open them: fluidnb lab --dir {quote}{folder}{quote}")
 
 
 def grade(arguments: argparse.Namespace) -> None:
@@ -73,66 +95,93 @@ def grade(arguments: argparse.Namespace) -> None:
     try:
         _grade(arguments)
     except KeyboardInterrupt:
-        _say(f"Interrupted. Finished rows are in {arguments.csv}; add --resume to go on.")
-        raise SystemExit(130) from None
-    except OSError as cause:
-        file = cause.filename or arguments.csv
-        raise FileError(f"Cannot use `{file}`: {cause.strerror or cause}.") from cause
+        say(f"Interrupted. Finished rows are in {arguments.csv}; add --resume to go on.")
+        raise
     finally:
         signal.signal(signal.SIGTERM, before)
 
 
 def _grade(arguments: argparse.Namespace) -> None:
     from fluidnb.course.grading import batch
-    from fluidnb.course.grading.gradebook import Gradebook, as_text
+    from fluidnb.course.grading.gradebook import Gradebook
 
-    limits = Limits(arguments.timeout, arguments.memory)
-    settings = Settings(limits, _read(arguments.checks), _read(arguments.include), arguments.seed)
-    settings.lessons()  # a fault in the checks is best known now
+    settings = Settings(
+        Limits(arguments.timeout, arguments.memory),
+        _by_name((file.name, file.read_bytes()) for file in arguments.checks),
+        _by_name(_read(arguments.include)),
+        arguments.seed,
+        not arguments.unconfined,
+    )
+    settings.own_lessons()  # a fault in the checks is best known now
     files, others = batch.find(arguments.paths)
     if not any(file.exists() for file in files):
         places = ", ".join(f"`{path}`" for path in arguments.paths)
         raise FileError(f"There is no notebook in {places}.", "Check the path.")
     book = Gradebook(arguments.csv)
-    own = (book.grades.path, book.exercises.path)
-    others = [f for f in others if f.parent != book.feedback and f.with_suffix(".csv") not in own]
+    others = [file for file in others if not book.owns(file)]
     for file in others[:10]:
-        _say(f"Not a notebook, so left out: {file}")
+        say(f"Not a notebook, so left out: {file}")
     if others[10:]:
-        _say(f"And {len(others) - 10} more.")
-    finished = book.finished() if arguments.resume else {}
-    names = {file: as_text(str(file)) for file in files}
-    todo = [f for f in files if names[f] not in finished or finished[names[f]] != batch.digest(f)]
-    kept = finished.keys() - {names[file] for file in todo}
+        say(f"And {len(others) - 10} more.")
+    if not (arguments.scheduler or arguments.unconfined or confinement.version()):
+        say("This system cannot confine the notebooks, so they run with your permissions.")
+
+    def is_graded(file: Path) -> bool:
+        content = batch.read(file)
+        return isinstance(content, bytes) and book.holds(file, settings.fingerprint(content))
+
+    todo = [file for file in files if not (arguments.resume and is_graded(file))]
+    statuses: Counter[str] = Counter()
     with batch.workers(arguments.jobs, arguments.scheduler) as submit:
-        book.start(kept.__contains__)
-        for done, (file, result) in enumerate(batch.grade_all(todo, settings, submit), 1):
-            book.add(str(file), result)
-            _say(f"[{done}/{len(todo)}] {file}: {_summary(result)}")
-    book.sort()
-    _say(f"Gradebook: {book.grades.path}")
-    _say(f"Exercises: {book.exercises.path}")
-    _say(f"Feedback:  {book.feedback}")
-    if failed := sum(row["status"] == "grader_error" for row in book.grades.rows):
+        book.start()
+        done = 0
+        for ready in batch.grade_all(todo, settings, submit):
+            for file, result in ready:
+                book.add(file, result)
+            book.save()
+            for file, result in ready:
+                done += 1
+                statuses.update(result.status.split())
+                say(f"[{done}/{len(todo)}] {file}: {_summary(result)}")
+    if not arguments.resume:
+        book.keep_only(files)
+    say(f"Graded:    {', '.join(f'{n} {status}' for status, n in statuses.most_common()) or 0}")
+    say(f"Gradebook: {book.grades.path}")
+    say(f"Exercises: {book.exercises.path}")
+    say(f"Feedback:  {book.feedback}")
+    if failed := statuses["grader_error"]:
         raise FileError(f"The grader failed on {failed} of them.", "See `cause`, then --resume.")
 
 
-def _read(files: Sequence[Path]) -> dict[str, bytes]:
-    contents = {file.name: file.read_bytes() for file in files}
-    if len(contents) < len(set(files)):
-        raise FileError("Two of the files given have the same name.", "Rename one of them.")
-    return contents
+def _read(paths: Sequence[Path]) -> Iterable[tuple[str, bytes]]:
+    """Each file by its name, and each folder's files by their paths from the folder's name on."""
+    for path in paths:
+        for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
+            inner = file.relative_to(path)
+            if not file.is_dir() and not any(
+                p.startswith((".", "__pycache__")) for p in inner.parts
+            ):
+                yield Path(path.name, inner).as_posix(), file.read_bytes()
+
+
+def _by_name(files: Iterable[tuple[str, bytes]]) -> dict[str, bytes]:
+    found: dict[str, bytes] = {}
+    for name, content in files:
+        if found.setdefault(name, content) != content:
+            raise FileError(f"Two of the files given are called `{name}`.", "Rename one of them.")
+    return found
 
 
 def _summary(grade: Grade) -> str:
-    if grade.card is None:
-        return f"{grade.status}. {grade.problems[0].cause}"
-    return f"{grade.card.score:g}/{grade.card.max_score:g} {grade.status}"
+    score = f"{grade.card.score:g}/{grade.card.max_score:g} " if grade.card else ""
+    cause = f". {grade.problems[0].cause.splitlines()[0][:200]}" if grade.problems else ""
+    return score + grade.status + cause
 
 
-def _say(line: str) -> None:
+def say(line: str, stream: TextIO | None = None) -> None:
     """A file's name may hold anything, and must neither steer the terminal nor fail to print."""
-    line = "".join(c if c.isprintable() else "?" for c in line)
-    encoding = sys.stdout.encoding or "utf-8"
-    with suppress(BrokenPipeError):  # a batch goes on when nobody is reading
-        print(line.encode(encoding, "replace").decode(encoding), flush=True)
+    stream = stream or sys.stdout
+    line = "".join(c if c.isprintable() else " " if c.isspace() else "?" for c in line)
+    encoding = stream.encoding or "utf-8"
+    with suppress(OSError):  # a batch goes on when nobody is reading
+        print(line.encode(encoding, "replace").decode(encoding), file=stream, flush=True)

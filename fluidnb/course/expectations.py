@@ -12,6 +12,7 @@ from fluidnb.registry import OpDef
 
 
 def expect(condition: object, hint: str) -> None:
+    """Fail the criterion, with `hint` for the student, unless `condition` holds."""
     if not condition:
         raise Wrong(hint)
 
@@ -23,14 +24,16 @@ def expect_close(
     mistakes: Mapping[str, Any] | None = None,
     tolerance: float = 1e-5,
 ) -> None:
-    """Require the same shape and numbers, to `tolerance` times the largest wanted number.
+    """Fail the criterion unless `got` has the shape and the numbers of `wanted`.
 
-    `mistakes` maps a hint to the value that a known mistake would give.
+    Each number may be off by `tolerance` times the largest finite one in `wanted`, or by
+    `tolerance` if those are all zero. The hint calls the value `what`, and names a wrong shape,
+    sign, factor or transpose. `mistakes` maps a hint of your own to the value that earns it.
     """
     value, wanted = as_numbers(got, what), np.asarray(wanted, float)
 
     def matches(other: Any) -> bool:
-        slack = tolerance * np.abs(np.nan_to_num(other)).max(initial=1e-12)
+        slack = tolerance * (np.abs(np.nan_to_num(other, posinf=0, neginf=0)).max(initial=0) or 1)
         return value.shape == np.shape(other) and np.allclose(value, other, 0, slack, True)
 
     if matches(wanted):

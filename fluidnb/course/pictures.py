@@ -62,7 +62,10 @@ class _Axis:
 def plot(
     x: Any, curves: Mapping[str, Any], *, title: str = "", xlabel: str = "", log: str = ""
 ) -> Picture:
-    """Named curves over `x`. `log` is "x", "y" or "xy"; values that cannot be drawn leave a gap."""
+    """A line chart of `curves`, which maps each name to a value for each `x`.
+
+    `log` is "x", "y" or "xy", for logarithmic axes. A value that cannot be drawn leaves a gap.
+    """
     from fluidnb.views.markup import shorten, tag, text
 
     x, lines = np.asarray(x, float), {name: np.asarray(y, float) for name, y in curves.items()}
@@ -94,7 +97,7 @@ def plot(
 
 
 def images(arrays: Mapping[Any, Any], size: int = 96) -> Picture:
-    """Titled heat maps, side by side, each on its own scale."""
+    """A heat map, `size` pixels wide and on its own scale, for each title and array in `arrays`."""
     from fluidnb.views import charts
     from fluidnb.views.markup import shorten, text
 

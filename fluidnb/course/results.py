@@ -20,15 +20,19 @@ class Mark(NamedTuple):
 
 @dataclass(repr=False)
 class Result:
+    """How one exercise fared: `.score` of `.max_score`, its `.status`, and the `.hints`."""
+
     exercise: str
     marks: Sequence[Mark]
 
     @property
     def score(self) -> float:
+        """The points of the criteria that are met."""
         return sum(mark.points for mark in self.marks if mark.is_met)
 
     @property
     def max_score(self) -> float:
+        """The points of all criteria."""
         return sum(mark.points for mark in self.marks)
 
     @property
@@ -41,6 +45,7 @@ class Result:
 
     @property
     def hints(self) -> list[str]:
+        """What the criteria that are not met have to say."""
         return [*dict.fromkeys(mark.hint for mark in self.marks if not mark.is_met)]
 
     def __repr__(self) -> str:
@@ -56,15 +61,19 @@ class Result:
 
 @dataclass(repr=False)
 class ScoreCard:
+    """A lesson's `.results`, one `Result` for each exercise, and their `.score` of `.max_score`."""
+
     title: str
     results: Sequence[Result]
 
     @property
     def score(self) -> float:
+        """The points earned in all exercises."""
         return sum(result.score for result in self.results)
 
     @property
     def max_score(self) -> float:
+        """The points that the lesson can earn."""
         return sum(result.max_score for result in self.results)
 
     def __repr__(self) -> str:

@@ -35,7 +35,7 @@ def serve(namespace: Mapping[str, Any], request: str) -> str:
     except wire.TooLarge:
         return wire.encode(("huge", None))
     except wire.Unsendable as unsendable:
-        message = f"It returns {unsendable}. Return real numbers, text, arrays, lists or dicts."
+        message = f"{unsendable}. Return real numbers, text, arrays, lists or dicts."
     except _Unfit as unfit:
         message = str(unfit)
     except (Exception, SystemExit) as error:

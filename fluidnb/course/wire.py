@@ -14,7 +14,10 @@ _NUMBERS = "biuf"
 
 @dataclass(frozen=True)
 class Code:
-    """An argument that the student's side evaluates, with `np` and `fl`: `Code("np.sin")`."""
+    """An argument given as a Python `expression`, for what is not plain data.
+
+    The student's side evaluates it, with `np` and `fl`: `answer.call(Code("np.sin"), 0.5)`.
+    """
 
     expression: str
 
@@ -73,4 +76,4 @@ def _tagged(value: object) -> object:
         return [_tagged(item) for item in value]  # type: ignore[union-attr]
     if isinstance(value, Code):
         return {"code": value.expression}
-    raise Unsendable(f"a value of type `{type(value).__name__}`")
+    raise Unsendable(f"A `{type(value).__name__}` is not plain data")

@@ -12,9 +12,9 @@ import pytest
 
 import fluidnb as fl
 from fluidnb import cli, course
-from fluidnb.course import notebooks
+from fluidnb.course import handouts
 
-SOURCES = {path.stem: path for path in notebooks.sources()}
+SOURCES = {path.stem: path for path in handouts.sources()}
 
 
 def extra(name):
@@ -26,7 +26,7 @@ class Copy:
     """A student's copy of a lesson, to edit and hand in."""
 
     def __init__(self, lesson="03-fan-out", solved=True):
-        self.notebook = notebooks.handout(SOURCES[lesson], solved)
+        self.notebook = handouts.handout(SOURCES[lesson], solved)
         self.cells = self.notebook["cells"]
 
     def cell(self, id):

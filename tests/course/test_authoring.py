@@ -1,7 +1,9 @@
 """What an instructor uses to write a lesson, and what a student sees of it."""
 
+import inspect
 import json
 import xml.dom.minidom
+from pathlib import Path
 
 import nbformat
 import numpy as np
@@ -12,8 +14,8 @@ from hypothesis.extra.numpy import array_shapes, arrays
 
 import fluidnb as fl
 from fluidnb import cli, course
-from fluidnb.course import Lesson, Wrong, expect_close, wire
-from tests.course.support import grade
+from fluidnb.course import Lesson, Wrong, expect_close, handouts, wire
+from tests.course.support import Copy, grade
 
 CHECKS = """
 from fluidnb.course import Lesson, expect_close
@@ -30,10 +32,10 @@ def _(answer, random):
     assert answer.value() == 2, "Count the axes."
 """
 CELLS = [
-    "from own_checks import lesson",
-    "def triple(x):\n    ### BEGIN SOLUTION\n    return x * int(open('factor.txt').read())\n"
-    "    ### END SOLUTION",
-    "rank = ...\n### BEGIN SOLUTION\nrank = 2\n### END SOLUTION",
+    "from own_checks import lesson\nFOLDER = 'data'",
+    "def triple(x):\n# begin solution\n    return x * int(open(FOLDER + '/factor.txt').read())\n"
+    "# end solution",
+    "### BEGIN SOLUTION\nrank = 2\n### END SOLUTION\nlesson.check('rank')",
     "lesson.check('rank')\n### BEGIN HIDDEN TESTS\nassert rank == 2\n### END HIDDEN TESTS",
 ]
 
@@ -135,33 +137,106 @@ def test_an_authors_mistakes_are_errors():
     assert lesson.points("value") == 1
     with pytest.raises(fl.Error, match="returned a value"):
         lesson.check("value", {"value": 2})
+    with pytest.raises(fl.Error, match="twice"):
+        lesson.criterion("value", 1, "Is one")(lambda answer, random: None)
     with pytest.raises(fl.Error, match="Did you mean `value`"):
         lesson.check("valeu")
     with pytest.raises(fl.Error, match="Did you mean `08-rnn`"):
         course.lesson("8-rnn")
 
 
-def test_an_own_lesson_is_handed_out_and_graded(tmp_path):
-    source, checks, data = (tmp_path / n for n in ("week1.ipynb", "own_checks.py", "factor.txt"))
-    write_source(source, CELLS)
-    checks.write_text(CHECKS)
-    data.write_text("3")
-    for options in ([], ["--solutions"]):
-        cli.main(["course", str(tmp_path / "class"), "--source", str(source), *options])
-    blank = (tmp_path / "class/week1.ipynb").read_text()
+@pytest.mark.parametrize(
+    ("test", "words"),
+    [
+        (lambda answer, random: random.nromal(), r"line \d+: AttributeError"),
+        (lambda answer, random: answer.call(1) + undefined, "NameError"),  # noqa: F821
+        (lambda answer, random: answer.call(np.sin), "not plain data"),
+        (lambda answer, random: None, "never looks at the answer"),
+    ],
+)
+def test_a_broken_criterion_is_not_put_down_to_the_student(test, words):
+    lesson = Lesson("own")
+    lesson.criterion("f", 1, "Claim")(test)
+    with pytest.raises(fl.Error, match=words):
+        lesson.check("f", {"f": abs})
+
+
+def test_a_librarys_assertion_does_not_show_the_answer():
+    lesson = Lesson("own")
+    lesson.criterion("n", 1, "Claim")(lambda answer, _: np.testing.assert_equal(answer.value(), 42))
+    result = lesson.check("n", {"n": 0})
+    assert result.status == "wrong" and "42" not in repr(result)
+
+
+def test_zeros_allow_for_rounding_and_an_infinity_excuses_nothing():
+    expect_close(0.1 + 0.2 - 0.3, 0)
+    with pytest.raises(Wrong):
+        expect_close([-np.inf, 5], [-np.inf, 1])
+
+
+def test_an_own_lesson_is_handed_out_and_graded(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_source("week1.ipynb", CELLS)
+    Path("own_checks.py").write_text(CHECKS)
+    Path("data").mkdir()
+    Path("data/factor.txt").write_text("3")
+    for options in (["--include", "own_checks.py", "--include", "data"], ["--solutions"]):
+        assert cli.main(["course", "class", "--source", "week1.ipynb", *options]) == 0
+    blank = Path("class/week1.ipynb").read_text()
     assert not any(secret in blank for secret in ("factor.txt", "= 2", "secret answer"))
-    assert "raises-exception" in blank
+    assert Path("class/data/factor.txt").exists() and Path("class/own_checks.py").exists()
     assert {row["status"] for row in grade(tmp_path).values()} == {"unknown_lesson"}
-    rows = grade(tmp_path, "--checks", checks, "--include", checks, "--include", data)
-    found = [(rows[n]["score"], rows[n]["status"]) for n in ("week1.ipynb", "week1-solved.ipynb")]
-    assert found == [("0", "ok"), ("2.5", "ok")]
+    peek = "assert 'criterion' not in open('own_checks.py').read()"
+    write_source("class/peek.ipynb", [*CELLS, peek])
+    rows = grade(tmp_path, "--checks", "own_checks.py", "--include", "data", "--resume")
+    assert {name: (row["score"], row["status"]) for name, row in rows.items()} == {
+        "week1.ipynb": ("0", "ok"),
+        "week1-solved.ipynb": ("2.5", "ok"),
+        "peek.ipynb": ("2.5", "ok"),
+    }
+    assert cli.main(["course", ".", "--source", "week1.ipynb"]) == 1
 
 
-@pytest.mark.parametrize("cell", ["### BEGIN SOLUTION\nx = 1", "x = 1\n### END SOLUTION"])
-def test_a_source_with_an_unpaired_marker_is_not_handed_out(cell, tmp_path, capsys):
-    write_source(tmp_path / "a.ipynb", [cell])
+def test_a_lesson_adapted_from_ours_is_not_graded_as_ours(tmp_path):
+    Copy().write("setup", "from stricter import lesson").save(tmp_path / "class/a.ipynb")
+    assert grade(tmp_path)["a.ipynb"]["status"] == "unknown_lesson"
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["### BEGIN SOLUTION\nx = 1"],
+        ["x = 1\n### END SOLUTION"],
+        ["x = 1  ### BEGIN SOLUTION\ny = 2  ### END SOLUTION", *CELLS],
+        ["### BEGN SOLUTON\nx = 1\n### END SOLUTON"],
+        ["def forgotten():\n    return 1", "lesson.check('forgotten')", *CELLS],
+    ],
+)
+def test_a_source_whose_solution_might_show_is_not_handed_out(cells, tmp_path, capsys):
+    write_source(tmp_path / "a.ipynb", cells)
     assert cli.main(["course", str(tmp_path / "out"), "--source", str(tmp_path / "a.ipynb")]) == 1
     assert "SOLUTION" in capsys.readouterr().err and not (tmp_path / "out").exists()
+
+
+def test_solutions_in_text_and_in_nbgraders_cells_are_hidden_too(tmp_path):
+    cells = [
+        nbformat.v4.new_markdown_cell(
+            "Why?\n<!-- BEGIN SOLUTION -->\nsecret\n<!-- END SOLUTION -->"
+        ),
+        nbformat.v4.new_markdown_cell("=== BEGIN MARK SCHEME ===\nsecret\n=== END MARK SCHEME ==="),
+        nbformat.v4.new_code_cell("x = 'secret'", metadata={"nbgrader": {"solution": True}}),
+    ]
+    nbformat.write(nbformat.v4.new_notebook(cells=cells), tmp_path / "a.ipynb")
+    blank = json.dumps(handouts.handout(tmp_path / "a.ipynb"))
+    assert "Why?" in blank and "secret" not in blank
+
+
+@pytest.mark.parametrize("name", course.__all__)
+def test_each_public_name_has_help_of_its_own(name):
+    public = getattr(course, name)
+    members = [m for n, m in vars(public).items() if n[0] != "_" and isinstance(public, type)]
+    assert not public.__doc__.startswith(f"{name}(")  # as a dataclass words it
+    assert all(m.__doc__ for m in members if inspect.isfunction(m) or isinstance(m, property))
 
 
 @given(arrays(float, 5, elements=st.floats(width=32)), st.sampled_from(["", "x", "y", "xy"]))

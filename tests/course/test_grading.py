@@ -3,8 +3,10 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -15,6 +17,7 @@ from hypothesis import strategies as st
 
 from fluidnb import cli, course
 from fluidnb.course import notebooks
+from fluidnb.course.grading import confinement
 from fluidnb.course.grading.gradebook import as_text
 from fluidnb.course.grading.submission import cells_to_run, code_cells
 from tests.course.support import Copy, grade, solution, table
@@ -49,6 +52,17 @@ def duplicated():
     copy = Copy()
     copy.cells += [Copy(solved=False).cell("td_loss"), copy.cell("accumulate")]
     return copy
+
+
+def from_another_computer():
+    copy = Copy()
+    head = "%matplotlib_plus inline\nimport absent\nopen('C:/notes.txt')\nprint(deleted)\n"
+    return copy.write("td_loss", head + copy.source("td_loss"))
+
+
+def out_of_order():
+    copy = Copy().write("td_loss", "td_loss = helper")
+    return copy.insert(solution("td_loss").replace("td_loss", "helper"), at=-1)
 
 
 def foreign():
@@ -88,6 +102,8 @@ def submissions(folder):
         ),
         "missing": (Copy().remove("unbroadcast"), 7, "missing_cell", "`unbroadcast`"),
         "duplicated": (duplicated(), 10, "duplicate_cell", "`accumulate` is defined in cells"),
+        "elsewhere": (from_another_computer(), 10, "error", "%matplotlib_plus"),
+        "out-of-order": (out_of_order(), 10, "ok", ""),
         "foreign": (foreign().insert("exit()").insert("%reset -f"), 10, "ok", ""),
         "forged": (forged(), 0, "ok", ""),
         "forged-reply": (Copy(solved=False).insert(FORGE), 0, "error", "could not be read"),
@@ -102,6 +118,7 @@ def graded(tmp_path_factory):
     for name, (copy, *_) in submissions(folder).items():
         copy.save(folder / "class" / f"{name}.ipynb")
     Copy().save(folder / "class/.ipynb_checkpoints/old-checkpoint.ipynb")
+    (folder / "class/a.ipynb:Zone.Identifier").write_text("[ZoneTransfer]")
     (folder / "class/notes.txt").write_text("Not a submission.")
     for name, content in NO_NOTEBOOKS.items():
         (folder / "class" / name).write_bytes(content)
@@ -115,6 +132,7 @@ NO_NOTEBOOKS = {
     "paper.ipynb": b"%PDF-1.7 \xe2\xe3\xcf",
     "cut.ipynb": b'{"cells": [{"cell_type": "co',
     "list.ipynb": b"[1, 2]",
+    "hand-in.zip": b"PK\x03\x04",
     "deep.ipynb": b"[" * 100_000,
 }
 
@@ -202,7 +220,80 @@ def test_other_files_are_never_overwritten(tmp_path, capsys):
     grade(tmp_path)
     (tmp_path / "class/a.ipynb").rename(tmp_path / "class/b.ipynb")
     assert [*grade(tmp_path)] == ["b.ipynb"]
-    assert "a.ipynb" in table(tmp_path / "grades.csv.bak")[0]["file"]
+    grade(tmp_path)
+    backups = [table(path)[0]["file"] for path in tmp_path.glob("grades-backups/*grades.csv")]
+    assert sorted(map(os.path.basename, backups)) == ["a.ipynb", "b.ipynb"]
+
+
+def test_resuming_doubles_no_row_and_keeps_none_that_other_options_made(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("class").mkdir()
+    Path("class/a.ipynb").write_text("")
+    assert cli.main(["grade", "class", "--csv", "grades.csv"]) == 0
+    first = table("grades.csv")
+    grade(tmp_path, "--resume")
+    assert table("grades.csv") == first
+    grade(tmp_path, "--resume", "--timeout", 60)
+    (row,) = table("grades.csv")
+    assert row["fingerprint"] != first[0]["fingerprint"]
+
+
+def test_a_full_disk_leaves_the_gradebook_as_it_was_and_no_half_lesson(tmp_path):
+    for number in range(20):
+        (tmp_path / "class").mkdir(exist_ok=True)
+        (tmp_path / f"class/{number}.ipynb").write_text("")
+    grade(tmp_path)
+    before = (tmp_path / "grades.csv").read_bytes()
+    full = "import resource, sys; resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))"
+    command = [sys.executable, "-B", "-c", f"{full}; import fluidnb.cli as c; sys.exit(c.main())"]
+    for arguments in (
+        ["grade", tmp_path / "class", "--csv", tmp_path / "grades.csv"],
+        ["course", tmp_path / "new"],
+        ["lab", "--dir", tmp_path / "new"],
+    ):
+        done = subprocess.run([*command, *arguments], capture_output=True, text=True, timeout=60)
+        assert done.returncode == 1 and done.stderr.endswith("File too large.\n")
+    assert (tmp_path / "grades.csv").read_bytes() == before
+    assert not [*(tmp_path / "new").iterdir()]
+
+
+def test_accents_survive_the_c_locale(tmp_path):
+    Copy().save(tmp_path / "la clase/Copy of Zoë (1).ipynb")
+    (tmp_path / "la clase" / os.fsdecode(b"Ren\xe9.ipynb")).write_text("")  # from an old zip
+    bare = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    command = ["grade", tmp_path / "la clase", "--csv", tmp_path / "año.csv"]
+    subprocess.run([sys.executable, "-m", "fluidnb", *command], env=os.environ | bare, check=True)
+    rows = table(tmp_path / "año.csv")
+    found = [(os.path.basename(row["file"]), row["score"]) for row in rows]
+    assert found == [("Copy of Zoë (1).ipynb", "10"), ("Ren\\xe9.ipynb", "0")]
+    assert all((tmp_path / row["feedback"]).exists() for row in rows)
+
+
+@pytest.mark.skipif(confinement.version() < 6, reason="needs Landlock, as of Linux 6.12")
+def test_a_notebook_cannot_reach_the_teachers_things_unless_unconfined(tmp_path):
+    with (
+        tempfile.TemporaryDirectory(dir="/var/tmp") as teachers,  # /tmp is open to all
+        socket.create_server(("127.0.0.1", 0)) as server,
+    ):
+        Path(teachers, "exam").write_text("")
+        attempts = [
+            f"open('{teachers}/exam').read()",
+            f"open('{teachers}/litter', 'w')",
+            f"import socket; socket.create_connection({server.getsockname()})",
+            "import os; os.kill(os.getppid(), 0)",
+            "import os; open(f'/proc/{os.getppid()}/environ').read()",
+        ]
+        copy = Copy().insert(
+            "import os, scipy; os.mkdir('a'); os.mkdir('b'); os.rename('a', 'b/a')"
+        )
+        for attempt in attempts:
+            copy.insert(attempt)
+        copy.save(tmp_path / "class/a.ipynb")
+        row = grade(tmp_path)["a.ipynb"]
+        assert row["score"] == "10" and row["cause"].count("Cell ") == len(attempts)
+        assert row["cause"].count("PermissionError") == len(attempts)
+        assert os.listdir(teachers) == ["exam"]
+        assert grade(tmp_path, "--unconfined")["a.ipynb"]["status"] == "ok"
 
 
 def test_an_interrupted_batch_keeps_its_rows_and_resumes(tmp_path):
@@ -210,16 +301,19 @@ def test_an_interrupted_batch_keeps_its_rows_and_resumes(tmp_path):
     Copy().insert(f"open({str(runs)!r}, 'a').write('x')").save(tmp_path / "class/a.ipynb")
     stuck = f"import os, time\nopen({str(pid)!r}, 'w').write(str(os.getpid()))\ntime.sleep(99)"
     Copy().insert(stuck).save(tmp_path / "class/b.ipynb")
+    earlier = tmp_path / "class/c.ipynb"
+    earlier.write_text("")
+    assert cli.main(["grade", str(earlier), "--csv", str(tmp_path / "grades.csv")]) == 0
     options = ["grade", tmp_path / "class", "--csv", tmp_path / "grades.csv", "--jobs", "1"]
-    with subprocess.Popen([sys.executable, "-m", "fluidnb.cli", *options]) as grader:
+    with subprocess.Popen([sys.executable, "-m", "fluidnb", *options]) as grader:
         while grader.poll() is None and not (pid.exists() and pid.read_text()):
             time.sleep(0.05)
         grader.send_signal(signal.SIGTERM)
         assert grader.wait(20) == 130
-    assert [row["score"] for row in table(tmp_path / "grades.csv")] == ["10"]
+    assert [row["score"] for row in table(tmp_path / "grades.csv")] == ["10", "0"]
     assert not is_running(int(pid.read_text()))
     Copy().save(tmp_path / "class/b.ipynb")
-    assert [row["score"] for row in grade(tmp_path, "--resume").values()] == ["10", "10"]
+    assert [row["score"] for row in grade(tmp_path, "--resume").values()] == ["10", "10", "0"]
     assert runs.read_text() == "x" and len(table(tmp_path / "grades-exercises.csv")) == 8
 
 

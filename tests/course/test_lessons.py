@@ -108,7 +108,7 @@ def test_the_grader_gives_solved_lessons_full_marks_and_blank_ones_zero(tmp_path
     rows = grade(tmp_path)
     assert len(rows) == 20
     for name, lesson in course.lessons().items():
-        total = str(sum(map(lesson.points, lesson.exercises)))
+        total = f"{sum(map(lesson.points, lesson.exercises)):g}"
         for file, score in ((f"{name}.ipynb", "0"), (f"{name}-solved.ipynb", total)):
             found = [rows[file][key] for key in ("lesson", "score", "max_score", "status")]
             assert found == [name, score, total, "ok"]
@@ -138,7 +138,7 @@ def test_course_never_overwrites_a_students_work(tmp_path, capsys):
     assert mine.read_text() == "my work" and lost.exists()
     assert f"kept  {mine}" in capsys.readouterr().out
     assert cli.main(["course", str(mine)]) == 1
-    assert "Choose another folder" in capsys.readouterr().err
+    assert f"`{mine}`" in capsys.readouterr().err
 
 
 def test_a_check_loads_none_of_the_graders_libraries():

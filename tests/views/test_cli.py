@@ -2,7 +2,7 @@ import pytest
 
 import fluidnb as fl
 from fluidnb import assets
-from fluidnb.cli import copy_tour, main
+from fluidnb.cli import TOUR, main
 from tests.views import models
 
 
@@ -45,8 +45,16 @@ def test_a_mistake_gets_one_line_and_no_traceback(saved, monkeypatch, capsys, ar
     assert message in line
 
 
-def test_the_tour_is_copied_once_and_edits_are_kept(tmp_path):
-    tour = copy_tour(tmp_path / "new")
+def test_the_tour_is_copied_once_and_edits_are_kept(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("jupyterlab.labapp.main", lambda options: None)
+    command, tour = ["lab", "--dir", str(tmp_path / "new")], tmp_path / "new" / TOUR
+    assert main(command) == 0
     assert tour.read_bytes() == (assets.folder("notebooks") / "tour.ipynb").read_bytes()
     tour.write_text("mine")
-    assert copy_tour(tmp_path / "new").read_text() == "mine"
+    assert main(command) == 0 and tour.read_text() == "mine"
+
+
+def test_lab_says_how_to_name_a_folder(capsys):
+    assert main(["lab", "lessons"]) == 1
+    assert "--dir" in capsys.readouterr().err

@@ -1,9 +1,10 @@
 """Grading many notebooks: finding them, and sharing them among threads or Dask workers."""
 
-import hashlib
 import os
+import re
 import threading
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
@@ -26,7 +27,7 @@ def find(paths: Sequence[Path]) -> tuple[list[Path], list[Path]]:
     others = []
     for path in paths:
         for file in _files_in(path) if path.is_dir() else [path]:
-            if file is path or ".ipynb" in file.name.lower() or _looks_like_a_notebook(file):
+            if file is path or _is_a_submission(file):
                 found.setdefault(os.path.abspath(file), file)
             else:
                 others.append(file)
@@ -48,7 +49,10 @@ def _files_in(top: Path) -> Iterator[Path]:
     yield from (Path(error.filename) for error in unreadable)
 
 
-def _looks_like_a_notebook(file: Path) -> bool:
+def _is_a_submission(file: Path) -> bool:
+    """Whether it is a notebook under any name, or what a student may have taken for one."""
+    if re.search(r"\.ipynb(?!.*Zone\.Identifier)|\.zip$", file.name, re.IGNORECASE):
+        return True  # Windows notes a download's origin in a `Zone.Identifier` beside it
     try:
         if not file.is_file():
             return file.is_dir()  # one that cannot be listed gets a row too
@@ -71,11 +75,6 @@ def read(file: Path) -> bytes | Grade:
         return file.read_bytes()
     except OSError as error:
         return Grade([Problem("unreadable", f"It cannot be read: {error.strerror}.")])
-
-
-def digest(file: Path) -> str | None:
-    content = read(file)
-    return hashlib.sha256(content).hexdigest() if isinstance(content, bytes) else None
 
 
 def workers(jobs: int | None, scheduler: str | None) -> AbstractContextManager[Submit]:
@@ -104,7 +103,7 @@ def _on_dask(address: str) -> Iterator[Submit]:
     try:
         from distributed import Client
     except ImportError:
-        raise Error("--scheduler needs Dask.", "Run `pip install 'fluidnb[dask]'`.") from None
+        raise Error("--scheduler needs Dask.", "Run `pip install distributed`.") from None
     try:
         client = Client(address, timeout=10, set_as_default=False)  # type: ignore[no-untyped-call]
     except (OSError, ValueError) as cause:
@@ -117,24 +116,21 @@ def _on_dask(address: str) -> Iterator[Submit]:
 
 def grade_all(
     files: Sequence[Path], settings: Settings, submit: Submit
-) -> Generator[tuple[Path, Grade], None, None]:
-    """Each file's grade, as soon as it is known. Only so many files are in memory at once."""
-    waiting = iter(files)
+) -> Iterator[list[tuple[Path, Grade]]]:
+    """The grades that are ready, again and again. Only so many files are in memory at once."""
+    waiting = deque(files)
     running: dict[Future[Grade], tuple[Path, int]] = {}
-    while True:
-        for file in waiting:
-            content = read(file)
+    while waiting or running:
+        held = sum(size for _, size in running.values())
+        while waiting and len(running) < _IN_FLIGHT and held < _IN_FLIGHT_BYTES:
+            content = read(file := waiting.popleft())
             if isinstance(content, Grade):
-                yield file, content
-                continue
-            running[submit(content, settings)] = file, len(content)
-            held = sum(size for _, size in running.values())
-            if len(running) >= _IN_FLIGHT or held > _IN_FLIGHT_BYTES:
-                break
-        if not running:
-            return
-        for future in wait(running, return_when=FIRST_COMPLETED).done:
-            yield running.pop(future)[0], _result(future)
+                yield [(file, content)]
+            else:
+                running[submit(content, settings)] = file, len(content)
+                held += len(content)
+        done = wait(running, return_when=FIRST_COMPLETED).done
+        yield [(running.pop(future)[0], _result(future)) for future in done]
 
 
 def _result(future: Future[Grade]) -> Grade:

@@ -1,10 +1,10 @@
 """Grading one notebook: run its cells, then put each exercise's criteria to what they defined."""
 
-import hashlib
+import re
 import threading
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 
@@ -15,111 +15,135 @@ from fluidnb.course.answer import Wrong
 from fluidnb.course.exercises import Lesson
 from fluidnb.course.grading.inside import REQUEST
 from fluidnb.course.grading.job import Grade, Problem, Settings
-from fluidnb.course.grading.kernel import Kernel, started
+from fluidnb.course.grading.kernel import Kernel, Outcome, started
 from fluidnb.course.grading.submission import Cell, cells_to_run, code_cells, identify
 from fluidnb.course.results import Result, ScoreCard
 from fluidnb.program import FileError
 
 MAX_CELLS = 2_000
 MAX_CODE = 2_000_000  # characters
-_FLOOD = "It printed a huge amount, which was dropped."
 
 
 def grade(content: bytes, settings: Settings, cancelled: threading.Event | None = None) -> Grade:
     result = _grade(content, settings, cancelled or threading.Event())
-    return replace(result, digest=hashlib.sha256(content).hexdigest())
+    return replace(result, fingerprint=settings.fingerprint(content))
 
 
 def _grade(content: bytes, settings: Settings, cancelled: threading.Event) -> Grade:
     try:
-        notebook = notebooks.parse(content)
+        cells = code_cells(notebooks.parse(content))
     except FileError as error:
         return Grade([Problem("not_a_notebook", error.problem)])
-    cells = code_cells(notebook)
     if len(cells) > MAX_CELLS or sum(len(cell.source) for cell in cells) > MAX_CODE:
         cause = f"It has over {MAX_CELLS:,} code cells or {MAX_CODE:,} characters of code."
         return Grade([Problem("too_large", cause)])
-    lesson = identify(notebook, settings.lessons())
+    own = {module: found.values() for module, found in settings.own_lessons().items()}
+    lesson = identify(cells, own)
     if lesson is None:
-        cause = "Its exercises match no one lesson. A lesson of your own needs --checks."
-        return Grade([Problem("unknown_lesson", cause)])
-    with ExitStack() as stack:
-        sitting = _Sitting(cells_to_run(cells, lesson.exercises), settings, cancelled, stack)
-        results = [sitting.judge(lesson, name, cells) for name in lesson.exercises]
-    return Grade([*dict.fromkeys(sitting.problems)], lesson.name, ScoreCard(lesson.title, results))
+        among = "of those given with --checks" if own else "that is built in. Yours needs --checks"
+        return Grade([Problem("unknown_lesson", f"Its exercises match no one lesson {among}.")])
+    with closing(_Sitting(cells_to_run(cells, lesson.exercises), settings, cancelled)) as sitting:
+        results = [sitting.judge(lesson, name) for name in lesson.exercises]
+    return Grade(sitting.problems(), lesson.name, ScoreCard(lesson.title, results))
 
 
 class _Sitting:
     """A notebook in a kernel. If the kernel dies, a new one runs the cells that did not kill it."""
 
     def __init__(
-        self,
-        cells: Sequence[Cell],
-        settings: Settings,
-        cancelled: threading.Event,
-        stack: ExitStack,
+        self, cells: Sequence[Cell], settings: Settings, cancelled: threading.Event
     ) -> None:
-        self.problems: list[Problem] = []
-        self._cells, self._settings, self._stack = list(cells), settings, stack
-        self._start = partial(started, settings.limits, settings.included, cancelled)
+        self._cells, self._settings, self._cancelled = cells, settings, cancelled
         self._failed: dict[Cell, Problem] = {}
+        self._fatal: set[Cell] = set()
+        self._other_problems: list[Problem] = []
         self._kernel: Kernel | None = None
+        self._stack = ExitStack()
         self._seconds_left = settings.limits.notebook_seconds
 
-    def judge(self, lesson: Lesson, name: str, cells: Sequence[Cell]) -> Result:
-        kernel = self._ready()
-        own = [cell for cell in cells if cell.defines(name)]
-        if len(own) > 1:
-            numbers = ", ".join(str(cell.number) for cell in own)
-            cause = f"`{name}` is defined in cells {numbers}. The last answer that runs counts."
-            self.problems.append(Problem("duplicate_cell", cause))
+    def close(self) -> None:
+        self._stack.close()
+
+    def problems(self) -> list[Problem]:
+        in_cells = [self._failed[cell] for cell in self._cells if cell in self._failed]
+        found = dict.fromkeys([*in_cells, *self._other_problems])
+        return [problem for problem in found if problem.status != "unanswered"]
+
+    def judge(self, lesson: Lesson, name: str) -> Result:
+        kernel, note = self._ready(), self._other_problems.append
+        own = [cell for cell in self._cells if name in cell.defines]
+        if len(written := [str(cell.number) for cell in own if cell.role != "stub"]) > 1:
+            cause = f"`{name}` is defined in cells {', '.join(written)}. The last one counts."
+            note(Problem("duplicate_cell", cause))
         send = partial(self._send, kernel, name, time.monotonic() + self._settings.limits.seconds)
         result = lesson.judge(name, send, np.random.default_rng(self._settings.seed))
         if result.status == "missing_cell":
             blamed = [self._failed[cell] for cell in own if cell in self._failed]
-            status, cause = (blamed or [Problem("missing_cell", f"No cell defines `{name}`.")])[-1]
-            self.problems += [Problem(status, cause)] * (not blamed)
-            return Result(name, [mark._replace(status=status, hint=cause) for mark in result.marks])
+            note(
+                why := blamed[-1]
+                if blamed
+                else Problem("missing_cell", f"No cell defines `{name}`.")
+            )
+            return Result(
+                name, [m._replace(status=why.status, hint=why.cause) for m in result.marks]
+            )
         for mark in result.marks:
-            if mark.status not in ("correct", "wrong", "unanswered"):
-                self.problems.append(Problem(mark.status, f"`{name}`: {mark.hint}"))
+            if mark.status not in ("correct", "wrong"):
+                note(Problem(mark.status, f"`{name}`: {mark.hint}"))
         return result
 
     def _send(self, kernel: Kernel, name: str, deadline: float, request: str) -> str:
-        outcome = kernel.execute(f"{REQUEST}({request!r})", deadline)
-        if outcome.has_flooded:
-            self.problems.append(Problem("huge_output", f"`{name}`: {_FLOOD}"))
+        outcome = self._execute(kernel, f"{REQUEST}({request!r})", deadline, f"`{name}`")
         if outcome.problem:
             raise Wrong(outcome.problem.cause, outcome.problem.status)
         return outcome.reply
+
+    def _execute(self, kernel: Kernel, source: str, deadline: float, place: str) -> Outcome:
+        outcome = kernel.execute(source, deadline)
+        if outcome.has_flooded:
+            cause = f"{place}: It printed a huge amount, which was dropped."
+            self._other_problems.append(Problem("huge_output", cause))
+        return outcome
 
     def _ready(self) -> Kernel:
         while self._kernel is None or not self._kernel.is_alive:
             self._stack.close()
             began, is_again = time.monotonic(), self._kernel is not None
-            self._kernel = kernel = self._stack.enter_context(self._start())
+            kernel = self._stack.enter_context(started(self._settings, self._cancelled))
+            self._kernel = kernel
             if is_again:  # a notebook that keeps killing kernels runs out of time too
                 self._seconds_left -= time.monotonic() - began
-            for cell in list(self._cells):
-                if kernel.is_alive:
-                    self._run(kernel, cell)
+            self._run_cells(kernel)
+            if self._is_out_of_order():
+                self._run_cells(kernel)
         return self._kernel
 
-    def _run(self, kernel: Kernel, cell: Cell) -> None:
-        limits, began = self._settings.limits, time.monotonic()
-        if self._seconds_left <= 0:
-            cause = f"The cells took over {limits.notebook_seconds:g} s, so the rest did not run."
-            self._failed[cell] = Problem("timeout", cause)
-            self.problems.append(self._failed[cell])
-            return
-        outcome = kernel.execute(cell.source, began + limits.seconds)
-        self._seconds_left -= time.monotonic() - began
-        if outcome.has_flooded:
-            self.problems.append(Problem("huge_output", f"Cell {cell.number}: {_FLOOD}"))
-        if outcome.problem:
-            status, cause = outcome.problem
-            self._failed[cell] = Problem(status, f"Cell {cell.number}: {cause}")
-            if status != "unanswered":
-                self.problems.append(self._failed[cell])
+    def _is_out_of_order(self) -> bool:
+        """Whether a cell lacked a name that a later one sets, as the student's kernel did not."""
+        lacking: set[str] = set()
+        for cell in self._cells:
+            if lacking and not lacking.isdisjoint(cell.binds):
+                return True
+            if cell in self._failed:
+                lacking.update(re.findall(r"NameError: name '(\w+)'", self._failed[cell].cause))
+        return False
+
+    def _run_cells(self, kernel: Kernel) -> None:
+        limits = self._settings.limits
+        for cell in self._cells:
+            if cell in self._fatal or not kernel.is_alive:
+                continue
+            if self._seconds_left <= 0:
+                cause = (
+                    f"The cells took over {limits.notebook_seconds:g} s, so the rest did not run."
+                )
+                self._failed.setdefault(cell, Problem("timeout", cause))
+                continue
+            began, place = time.monotonic(), f"Cell {cell.number}"
+            problem = self._execute(kernel, cell.source, began + limits.seconds, place).problem
+            self._seconds_left -= time.monotonic() - began
+            self._failed.pop(cell, None)
+            if problem:
+                self._failed[cell] = Problem(problem.status, f"{place}: {problem.cause}")
             if not kernel.is_alive:
-                self._cells.remove(cell)
+                self._fatal.add(cell)

@@ -2,16 +2,19 @@
 
 import builtins
 import io
+import os
 import sys
 from typing import Any
 
 import numpy as np
 
 import fluidnb as fl
+from fluidnb.course.grading.confinement import confine
 from fluidnb.course.serving import serve
 
 HUGE_OUTPUT = 1_000_000  # characters from one cell
 REQUEST = "__fluidnb_request__"
+SCRATCH = "FLUIDNB_SCRATCH"  # the variable that names the folder to be confined to
 
 
 class _Sink(io.TextIOBase):
@@ -33,10 +36,31 @@ class _Sink(io.TextIOBase):
         return len(text)
 
 
+def _forgive_what_is_missing(shell: Any) -> None:
+    """Let a cell go on past a statement that needs a module, a file, a magic or a name that the
+    student's computer had. The first such error is still reported."""
+    from IPython.core.error import UsageError
+
+    run_statement = shell.run_code
+
+    async def run(code: object, result: Any, **options: object) -> bool:
+        earlier, result.error_in_exec = result.error_in_exec, None
+        has_failed = await run_statement(code, result, **options)
+        is_forgiven = isinstance(
+            result.error_in_exec, ImportError | OSError | NameError | UsageError
+        )
+        result.error_in_exec = earlier or result.error_in_exec
+        return has_failed and not is_forgiven
+
+    shell.run_code = run
+
+
 def main() -> None:
     sys.modules["debugpy"] = None  # type: ignore[assignment]  # its import is slow, and optional
     from ipykernel.kernelapp import IPKernelApp
 
+    if scratch := os.environ.get(SCRATCH):
+        confine(scratch)  # before there are threads, which it would not bind
     app: Any = IPKernelApp.instance()
     app.initialize()
     shell = app.shell
@@ -52,6 +76,7 @@ def main() -> None:
     shell.ask_exit = lambda: None  # a stray `exit()` need not cost its cell's answer
     shell.InteractiveTB.set_mode("Minimal")
     sys.stdout = sys.stderr = _Sink(shell)
+    _forgive_what_is_missing(shell)
     app.start()
 
 

@@ -1,10 +1,15 @@
 """What goes to a worker and what comes back. It is all plain data, made by the grader."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import chain
+from pathlib import PurePath
 from typing import NamedTuple
 
-from fluidnb.course import catalog
+from fluidnb import __version__
+from fluidnb.course.catalog import lessons_in
 from fluidnb.course.exercises import Lesson
 from fluidnb.course.results import ScoreCard
 
@@ -31,15 +36,35 @@ class Limits(NamedTuple):
 @dataclass(frozen=True)
 class Settings:
     limits: Limits = field(default_factory=Limits)
-    checks: Mapping[str, bytes] = field(default_factory=dict)  # instructors' files, by name
+    checks: Mapping[str, bytes] = field(default_factory=dict)  # teachers' files, by name
     included: Mapping[str, bytes] = field(default_factory=dict)  # for each scratch folder
     seed: int | None = None
+    is_confined: bool = True
 
-    def lessons(self) -> dict[str, Lesson]:
-        found = dict(catalog.lessons())
-        for file, source in self.checks.items():
-            found |= catalog.lessons_in(source, file)
-        return found
+    def own_lessons(self) -> dict[str, dict[str, Lesson]]:
+        """For each file of checks, by its module's name: its lessons, by their variables."""
+        return {PurePath(f).stem: lessons_in(source, f) for f, source in self.checks.items()}
+
+    def scratch_files(self) -> dict[str, bytes]:
+        """Notebooks import the checks, which may be private. They get lessons that do nothing."""
+        stand_ins = {
+            f"{module}.py": f"import unittest.mock as m\n{' = '.join(names)} = m.Mock()".encode()
+            for module, names in self.own_lessons().items()
+        }
+        return {**stand_ins, **self.included}
+
+    def fingerprint(self, notebook: bytes) -> str:
+        """Differs if the notebook does, or anything else that its grade depends on."""
+        return hashlib.sha256(self._digest + notebook).hexdigest()
+
+    @cached_property
+    def _digest(self) -> bytes:
+        files = [
+            (n, hashlib.sha256(c).digest())
+            for n, c in chain(self.checks.items(), self.included.items())
+        ]
+        facts = (__version__, tuple(map(float, self.limits)), self.seed, self.is_confined, files)
+        return hashlib.sha256(ascii(facts).encode()).digest()
 
 
 @dataclass(frozen=True)
@@ -47,7 +72,7 @@ class Grade:
     problems: Sequence[Problem]
     lesson: str = ""
     card: ScoreCard | None = None
-    digest: str = ""  # of the file that was graded
+    fingerprint: str = ""  # empty if it should be tried again
 
     @property
     def status(self) -> str:

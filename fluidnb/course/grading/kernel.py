@@ -31,10 +31,11 @@ from nbclient.exceptions import CellExecutionComplete, DeadKernelError
 
 from fluidnb.course import wire
 from fluidnb.course.answer import explain
-from fluidnb.course.grading.job import Cancelled, Limits, Problem
+from fluidnb.course.grading.inside import SCRATCH
+from fluidnb.course.grading.job import Cancelled, Limits, Problem, Settings
 
 _KEPT = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "LANG", "LC_ALL", "SYSTEMROOT")
-_SCRATCH = ("HOME", "USERPROFILE", "TMPDIR", "TEMP", "TMP", "IPYTHONDIR")
+_FOLDERS = ("HOME", "USERPROFILE", "TMPDIR", "TEMP", "TMP", "IPYTHONDIR")
 _ONE_THREAD = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 _GRACE = 2.0  # seconds from the interrupt to the kill
 _TICK = 0.05
@@ -73,7 +74,7 @@ class _Channels(AsyncKernelClient):
             with suppress(Empty):
                 await self.iopub_channel.get_msg(timeout=0.1)
                 return
-        raise RuntimeError("No kernel would start.")
+        raise RuntimeError("No kernel would start. Try --unconfined.")
 
 
 class _Client(NotebookClient):
@@ -84,19 +85,20 @@ class _Client(NotebookClient):
 
 
 @contextmanager
-def started(
-    limits: Limits, files: Mapping[str, bytes], cancelled: threading.Event
-) -> Iterator[Kernel]:
+def started(settings: Settings, cancelled: threading.Event) -> Iterator[Kernel]:
     with tempfile.TemporaryDirectory(prefix="fluidnb-", ignore_cleanup_errors=True) as name:
         work = Path(name, "work")
         work.mkdir()
-        for file, content in files.items():
+        for file, content in settings.scratch_files().items():
+            (work / file).parent.mkdir(parents=True, exist_ok=True)
             (work / file).write_bytes(content)
+        environment = _environment(work) | {SCRATCH: name if settings.is_confined else ""}
         manager = AsyncKernelManager(
             kernel_spec_manager=_OwnPython(), connection_file=f"{name}/kernel.json", log=_QUIET
         )
         manager.client_factory = _Channels
-        if os.name == "posix":  # no ports, for which parallel kernels would race
+        # No ports, for which parallel kernels would race. A socket's path must be short.
+        if os.name == "posix" and len(os.fsencode(name)) < 96:
             manager.transport, manager.ip = "ipc", f"{name}/k"
         client = _Client(
             nbformat.from_dict({"cells": [None], "metadata": {}}),  # type: ignore[no-untyped-call]
@@ -109,8 +111,8 @@ def started(
         )
         quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
         with (
-            client.setup_kernel(cleanup_kc=True, cwd=work, env=_environment(work), **quiet),
-            closing(Kernel(client, manager, limits, cancelled)) as kernel,
+            client.setup_kernel(cleanup_kc=True, cwd=work, env=environment, **quiet),
+            closing(Kernel(client, manager, settings.limits, cancelled)) as kernel,
         ):
             yield kernel
 
@@ -119,7 +121,7 @@ def _environment(work: Path) -> dict[str, str]:
     kept = {name: os.environ[name] for name in _KEPT if name in os.environ}
     if paths := kept.get("PYTHONPATH"):  # relative to the grader's folder, not the kernel's
         kept["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, paths.split(os.pathsep)))
-    own = dict.fromkeys(_SCRATCH, str(work)) | dict.fromkeys(_ONE_THREAD, "1")
+    own = dict.fromkeys(_FOLDERS, str(work)) | dict.fromkeys(_ONE_THREAD, "1")
     # A leftover `%pip install` must not change the grader's own packages.
     own |= {"PIP_DRY_RUN": "1", "PIP_NO_INDEX": "1"}
     return kept | own | {"PYTHONUSERBASE": site.getuserbase()}

@@ -5,11 +5,16 @@ import symtable
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
+from fluidnb.course.catalog import lessons
 from fluidnb.course.exercises import Lesson
-from fluidnb.course.notebooks import Notebook, stamp
+from fluidnb.course.notebooks import CHECK, Notebook, definitions, stamp
 
-_ONLY_A_CHECK = re.compile(r"""\s*lesson\.(check\(["']\w+["']\)|score_card\(\))\s*""")
+_ONLY_A_CHECK = re.compile(rf"\s*({CHECK.pattern}|lesson\.score_card\(\))\s*")
+_IMPORTS_A_LESSON = re.compile(r"^from (?!fluidnb\b)(\w+) import [^\n#]*\blesson\b", re.MULTILINE)
+
+warnings.filterwarnings("ignore", module="<student>")  # about their escapes, say
 
 
 @dataclass(frozen=True)
@@ -18,10 +23,31 @@ class Cell:
     source: str
     role: str | None  # "demo" or "stub" if it is still as it was handed out
 
-    def defines(self, name: str) -> bool:
-        """Judged from the text, since a cell with a syntax error is somebody's answer too."""
-        pattern = rf"^(?:def[ \t]+{name}\b|{name}[ \t]*=(?!=))"
-        return bool(re.search(pattern, self.source, re.MULTILINE))
+    @cached_property
+    def defines(self) -> set[str]:
+        return definitions(self.source)
+
+    @cached_property
+    def binds(self) -> set[str]:
+        """Every global that it may set."""
+        if self._symbols is None:
+            return self.reads
+        symbols = self._symbols.get_symbols()
+        return {s.get_name() for s in symbols if s.is_assigned() or s.is_imported()}
+
+    @cached_property
+    def reads(self) -> set[str]:
+        """Every global that it may use."""
+        if self._symbols is None:
+            return set(re.findall(r"\w+", self.source))
+        return set(_globals_read(self._symbols))
+
+    @cached_property
+    def _symbols(self) -> symtable.SymbolTable | None:
+        try:
+            return symtable.symtable(self.source, "<student>", "exec")
+        except (SyntaxError, ValueError, RecursionError, MemoryError):  # as with IPython's magics
+            return None
 
 
 def code_cells(notebook: Notebook) -> list[Cell]:
@@ -34,56 +60,47 @@ def code_cells(notebook: Notebook) -> list[Cell]:
     return cells
 
 
-def identify(notebook: Notebook, lessons: Mapping[str, Lesson]) -> Lesson | None:
-    """The lesson whose exercises it defines. Its metadata settles a tie; its name is ignored."""
-    cells = code_cells(notebook)
-    label = notebook["metadata"].get("fluidnb")
+def identify(cells: Sequence[Cell], own: Mapping[str, Collection[Lesson]]) -> Lesson | None:
+    """The lesson whose exercises the cells define or check, if one fits best.
 
-    def evidence(lesson: Lesson) -> tuple[int, bool, bool]:
-        defined = sum(any(cell.defines(name) for cell in cells) for name in lesson.exercises)
-        is_named = any(f'lesson("{lesson.name}")' in cell.source for cell in cells)
-        return defined, label == {"lesson": lesson.name}, is_named
+    `own` holds a teacher's lessons by module. Without any, the built-in ones are tried.
+    """
+    code = "\n".join(cell.source for cell in cells)
+    checked, imported = set(CHECK.findall(code)), _IMPORTS_A_LESSON.findall(code)
+    present = checked | definitions(code)
+    if own:
+        is_named = {one: module in imported for module in own for one in own[module]}
+    elif imported:  # its exercises may have the names of ours, but not their criteria
+        return None
+    else:
+        is_named = {one: f'lesson("{name}")' in code for name, one in lessons().items()}
 
-    ranked = sorted(lessons.values(), key=evidence, reverse=True)
-    best = [evidence(lesson) for lesson in ranked[:2]]
-    return ranked[0] if any(best[0]) and best.count(best[0]) == 1 else None
+    def fit(lesson: Lesson) -> tuple[int, bool, int]:
+        return len(present & lesson.exercises.keys()), is_named[lesson], -len(lesson.exercises)
+
+    best, *others = sorted(is_named, key=fit, reverse=True)
+    is_likely = is_named[best] or fit(best)[0] > len(checked - best.exercises.keys())
+    return best if is_likely and fit(best) not in map(fit, others) else None
 
 
 def cells_to_run(cells: Sequence[Cell], exercises: Collection[str]) -> list[Cell]:
     """All that the student wrote or edited, and what that reads of the lesson's demonstrations.
 
-    Check cells are left out, as is an untouched stub of an exercise that is answered elsewhere.
+    Check cells are left out. An untouched blank runs before any answer that it would replace.
     """
-    written = [cell for cell in cells if cell.role is None]
-    answered = [name for name in exercises if any(cell.defines(name) for cell in written)]
-
-    def is_idle(cell: Cell) -> bool:
-        if cell.role == "stub":
-            own = [name for name in exercises if cell.defines(name)]
-            return bool(own) and all(name in answered for name in own)
-        return cell.role == "demo" or bool(_ONLY_A_CHECK.fullmatch(cell.source))
-
-    chosen = [cell for cell in cells if not is_idle(cell)]
-    names = {cell: _names(cell.source) for cell in cells if cell.role == "demo"}
-    needed = set(exercises)
+    chosen = [c for c in cells if c.role != "demo" and not _ONLY_A_CHECK.fullmatch(c.source)]
+    demos = [cell for cell in cells if cell.role == "demo"]
     for cell in chosen:  # which grows as demonstrations turn out to be needed
-        needed |= _names(cell.source)[1]
-        for demo in [demo for demo, (bound, _) in names.items() if bound & needed]:
-            chosen.append(demo)
-            del names[demo]
-    return sorted(chosen, key=lambda cell: cell.number)
+        needed = [demo for demo in demos if not demo.binds.isdisjoint(cell.reads)]
+        demos = [demo for demo in demos if demo not in needed]
+        chosen += needed
+    first_answer = {name: c.number for c in cells[::-1] if c.role is None for name in c.defines}
 
+    def place(cell: Cell) -> float:
+        blanks = cell.defines & first_answer.keys() & {*exercises} if cell.role == "stub" else ()
+        return min([cell.number, *(first_answer[name] - 0.5 for name in blanks)])
 
-def _names(source: str) -> tuple[set[str], set[str]]:
-    """The globals that a cell binds, and those that it reads."""
-    try:
-        with warnings.catch_warnings(action="ignore", category=SyntaxWarning):
-            top = symtable.symtable(source, "cell", "exec")
-    except (SyntaxError, ValueError, RecursionError, MemoryError):  # as with IPython's magics
-        words = set(re.findall(r"\w+", source))
-        return words, words
-    bound = {s.get_name() for s in top.get_symbols() if s.is_assigned() or s.is_imported()}
-    return bound, set(_globals_read(top))
+    return sorted(chosen, key=place)
 
 
 def _globals_read(table: symtable.SymbolTable) -> Iterator[str]:

@@ -1,0 +1,116 @@
+"""The student's copy of a lesson, made from its one source. In doubt, nothing is handed out."""
+
+import json
+import os
+import re
+from collections.abc import Iterator, Set
+from pathlib import Path
+from typing import Any
+
+from fluidnb import assets, atomic
+from fluidnb.course.catalog import lessons
+from fluidnb.course.notebooks import CHECK, Notebook, definitions, parse, stamp
+from fluidnb.program import FileError
+
+# nbgrader's markers and its stub, so that either tool can make the handouts.
+_WORDS = r"(BEGIN|END) +(SOLUTION|HIDDEN TEST|MARK SCHEME)S?\b"
+_MARKER = re.compile(rf"\s*[^\w\s]+\s*{_WORDS}", re.IGNORECASE)
+_PROMPT, _TEXT_PROMPT = "# YOUR CODE HERE", "YOUR ANSWER HERE"
+_RAISE = "raise NotImplementedError()"
+_ADVICE = "Put each solution between a line `### BEGIN SOLUTION` and a line `### END SOLUTION`."
+
+
+def sources() -> list[Path]:
+    return [assets.folder("notebooks") / f"{name}.ipynb" for name in lessons()]
+
+
+def handout(source: Path, solved: bool = False) -> Notebook:
+    """The copy of a lesson that a student gets: no outputs, and no solutions unless `solved`."""
+    try:
+        notebook = parse(source.read_bytes())
+        _prepare(notebook["cells"], solved)
+    except FileError as error:
+        raise FileError(f"Cannot hand out `{source}`. {error.problem}", error.remedy) from None
+    notebook["metadata"].pop("widgets", None)  # saved widget state can show a solution at work
+    return notebook
+
+
+def as_bytes(notebook: Notebook) -> bytes:
+    text = json.dumps(notebook, indent=1, ensure_ascii=False) + "\n"
+    return text.encode(errors="replace")
+
+
+def write_if_absent(path: Path, content: bytes) -> bool:
+    """Whatever is at `path` may be somebody's work, so it stays, and no half file gets there."""
+    if os.path.lexists(path):
+        return False
+    path.parent.mkdir(parents=True, exist_ok=True)
+    atomic.write(path, content)
+    return True
+
+
+def _prepare(cells: list[dict[str, Any]], solved: bool) -> None:
+    code = [cell["source"] for cell in cells if cell.get("cell_type") == "code"]
+    exercises = {name for source in code for name in CHECK.findall(source)}
+    blanks = [_blank(cell, exercises) for cell in cells]
+    hidden = [
+        cell["source"]
+        for cell, blank in zip(cells, blanks, strict=True)
+        if blank != cell["source"] and (_PROMPT in blank or _TEXT_PROMPT in blank)
+    ]
+    if not hidden:
+        raise FileError("It marks no solution, so students would get all of it.", _ADVICE)
+    shown = exercises & definitions("\n".join(code)) - definitions("\n".join(hidden))
+    if shown:
+        raise FileError(f"The cell that defines `{min(shown)}` marks no solution.", _ADVICE)
+    for cell, blank in zip(cells, blanks, strict=True):
+        source, metadata = cell["source"] if solved else blank, cell["metadata"]
+        if cell.get("cell_type") == "code":
+            cell.update(outputs=[], execution_count=None)
+            tags = metadata.get("tags", [])
+            if _PROMPT in blank:
+                metadata["fluidnb"] = stamp("stub", blank)
+            elif "demo" in tags:
+                metadata["fluidnb"] = stamp("demo", source)
+            if not solved and _PROMPT in blank:  # Run All goes on past an unfinished answer
+                metadata["tags"] = [*dict.fromkeys([*tags, "raises-exception"])]
+        cell["source"] = source.splitlines(keepends=True)
+
+
+def _blank(cell: dict[str, Any], exercises: Set[str]) -> str:
+    source, is_code = cell["source"], cell.get("cell_type") == "code"
+    is_solution = cell["metadata"].get("nbgrader", {}).get("solution")
+    if is_solution and not re.search("BEGIN +SOLUTION", source, re.IGNORECASE):
+        source = f"# BEGIN SOLUTION\n{source}\n# END SOLUTION"  # nbgrader hides such a cell whole
+    return "\n".join(_without_regions(source, is_code, exercises))
+
+
+def _without_regions(source: str, is_code: bool, exercises: Set[str]) -> Iterator[str]:
+    region: str | None = None
+    inside: list[str] = []
+    for line in source.split("\n"):
+        marker = _MARKER.match(line)
+        edge, kind = map(str.upper, marker.groups()) if marker else (None, None)
+        if edge == "BEGIN" and region is None:
+            region, inside = kind, []
+        elif edge == "END" and region == kind:
+            yield from _stub(inside, is_code, exercises) if region == "SOLUTION" else ()
+            region = None
+        elif marker or re.search(_WORDS, line):
+            raise FileError(f"`{line.strip()}` is out of place.", _ADVICE)
+        elif region:
+            inside.append(line)
+        else:
+            yield line
+    if region:
+        raise FileError(f"A `BEGIN {region}` has no END in its cell.", _ADVICE)
+
+
+def _stub(solution: list[str], is_code: bool, exercises: Set[str]) -> list[str]:
+    if not is_code:
+        return [_TEXT_PROMPT]
+    first = next((line for line in solution if line.partition("#")[0].strip()), "")
+    if indent := first.removesuffix(first.lstrip()):
+        return [indent + _PROMPT, indent + _RAISE]
+    names = definitions("\n".join(solution)) & exercises
+    return [_PROMPT, *(f"{name} = ..." for name in sorted(names))]
