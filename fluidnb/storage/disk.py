@@ -1,17 +1,16 @@
-"""Opening a file to read it, and replacing one all or nothing."""
+"""Opening files to read and to write, with errors that name them."""
 
 import os
-import secrets
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from functools import partial
+from contextlib import contextmanager
 from io import BufferedReader
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 
+from fluidnb import atomic
 from fluidnb.program import Array, DType, Error, FileError
 from fluidnb.storage import limits
 
@@ -27,7 +26,8 @@ def as_path(path: str | os.PathLike[str]) -> Path:
 def opened(path: Path) -> Iterator[tuple[BufferedReader, int]]:
     """A regular file and its size. An error inside becomes a FileError that names the file."""
     try:
-        _require_regular(path.stat())  # opening a pipe would wait for ever
+        if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would wait for ever
+            raise OSError("it is a folder or a device, not a file")
         with path.open("rb") as file:
             limits.FILE_BYTES.check(size := os.fstat(file.fileno()).st_size)
             yield file, size
@@ -49,55 +49,16 @@ def array_of(content: Array, dtype: DType) -> Array:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A new file, which takes the place of `path` only once it is whole and on the disk."""
+def created(path: Path) -> Iterator[BinaryIO]:
+    """A new file, which takes the place of `path` only once it is whole."""
     try:
-        target = Path(os.path.realpath(path))  # a symbolic link goes on pointing at the file
-        temporary = target.with_name(f".fluidnb-{secrets.token_hex(8)}.tmp")
-        try:
-            with _created_like(target, temporary) as file:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            os.replace(temporary, target)
-        finally:
-            temporary.unlink(missing_ok=True)
+        with atomic.replacing(path) as file:
+            yield file
     except (OSError, ValueError) as cause:
         raise FileError(
             f"Cannot save to {path}: {_reason(cause)}.",
             "Choose a file in a folder that exists, has room and can be written to.",
         ) from cause
-    with suppress(OSError):  # makes the new name durable, on the systems that can
-        folder = os.open(target.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
-
-
-@contextmanager
-def _created_like(target: Path, path: Path) -> Iterator[BinaryIO]:
-    """A new file with the target's owner and permissions, and never with wider ones."""
-    try:
-        earlier = target.stat()
-    except FileNotFoundError:
-        with path.open("xb") as file:
-            yield file
-        return
-    _require_regular(earlier)
-    if not os.access(target, os.W_OK):
-        raise OSError("the file is read-only")
-    with open(path, "xb", opener=partial(os.open, mode=0o600)) as file:
-        with suppress(OSError, AttributeError):  # as far as the user and the system allow
-            os.fchown(file.fileno(), -1, earlier.st_gid)
-            os.fchown(file.fileno(), earlier.st_uid, -1)
-        path.chmod(stat.S_IMODE(earlier.st_mode))
-        yield file
-
-
-def _require_regular(status: os.stat_result) -> None:
-    if not stat.S_ISREG(status.st_mode):
-        raise OSError("it is a folder or a device, not a file")
 
 
 def _reason(cause: Exception) -> str:

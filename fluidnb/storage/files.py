@@ -15,7 +15,7 @@ import numpy as np
 from fluidnb.program import Array, Error, FileError, Program
 from fluidnb.storage import limits
 from fluidnb.storage.decoding import decode
-from fluidnb.storage.disk import as_path, opened, replacing
+from fluidnb.storage.disk import as_path, created, opened
 from fluidnb.storage.encoding import encode
 from fluidnb.storage.validation import require
 
@@ -43,7 +43,7 @@ def save(program: Program, path: str | os.PathLike[str]) -> None:
     parts = [memoryview(header), memoryview(message), *(array.data for array in arrays)]
     with closing(_Checksum(*parts)) as checksum:
         _require_loadable(message, arrays, sum(map(len, parts)) + _CHECKSUM_BYTES)
-        with replacing(path) as file:
+        with created(path) as file:
             file.writelines(parts)
             file.write(checksum.finished().digest())
 

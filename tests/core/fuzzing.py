@@ -40,6 +40,8 @@ def mutate(chance, root):
                 texts.update(item for item in items if isinstance(item, str))
             elif field.message_type and not field.message_type.GetOptions().map_entry:
                 todo += items
+    if not holders:
+        return
     field = chance.choice([*holders])
     holder, donor = chance.choice(holders[field]), chance.choice(holders[field])
     if chance.random() < 0.15:  # perhaps one that is not set
@@ -51,7 +53,7 @@ def mutate(chance, root):
         elif hasattr(value, "append"):
             _mutate_list(chance, field, value, other, sorted(texts))
         elif field.message_type:
-            value.ParseFromString(other.SerializePartialToString())
+            value.CopyFrom(other)
         else:
             setattr(holder, field.name, _scalar(chance, field, value, other, sorted(texts)))
 
