@@ -14,10 +14,14 @@ __all__ = ["from_paddle", "from_torch", "open_program"]
 
 
 def from_torch(fn: Any, /, *args: Any, **kwargs: Any) -> tuple[Variable, dict[str, Array]]:
-    """Run a PyTorch module or function that returns a scalar loss, and give `(loss, feed)`.
+    """Run `fn(*args, **kwargs)`, a PyTorch module or function, once, and give `(loss, feed)`.
 
-    Each call that it makes becomes an op whose kernel and gradient call PyTorch, custom
-    `autograd.Function`s included. The tensors among the arguments become the feed. The module,
+        loss, feed = fl.from_torch(lambda x, y: F.cross_entropy(model(x), y), x, y)
+        fl.diagnose(loss, feed)  # or fl.debug, fl.check_gradients, fl.trace
+
+    `fn` returns a scalar loss, or something with a `loss` key or attribute. Each call that it makes
+    becomes an op whose kernel and gradient call PyTorch, custom `autograd.Function`s included. The
+    tensors among `args` and `kwargs` become the feed, and parameters keep their names. The module,
     its gradients and buffers, and the random state are left as they were.
     """
     if importlib.util.find_spec("torch") is None:
@@ -35,10 +39,12 @@ def from_torch(fn: Any, /, *args: Any, **kwargs: Any) -> tuple[Variable, dict[st
 def from_paddle(
     model_path: str | os.PathLike[str], params_path: str | os.PathLike[str] | None = None
 ) -> Program:
-    """Read a `.pdmodel` or `__model__` and its parameters, as our ops under Paddle's names.
+    """Read a Paddle model as a `Program` of our ops, under Paddle's variable names.
 
-    `params_path` is a combined file, or a folder with a file for each variable. By default it is
-    the one beside the model. An op that has no translation still draws, but cannot run.
+    `model_path` is a `.pdmodel` or a `__model__`. `params_path` is a combined file such as a
+    `.pdiparams`, or a folder with a file for each variable; by default it is the one beside the
+    model. An op that has no translation still draws, but cannot run. No Paddle is needed, and a
+    damaged or mismatched file is an `fl.FileError`.
     """
     from fluidnb.importers.paddle import with_weights
 

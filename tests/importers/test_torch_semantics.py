@@ -1,6 +1,7 @@
 """What PyTorch code means must survive the capture, and the capture must leave no mark."""
 
 import copy
+import ctypes
 import dataclasses
 import random
 import subprocess
@@ -488,3 +489,116 @@ def test_the_runs_tensors_are_let_go_at_once():
 def test_importing_fluidnb_does_not_import_torch():
     code = "import sys, fluidnb; fluidnb.from_torch; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_one_call_may_give_results_of_several_shapes():
+    w = nn.Parameter(torch.randn(5))
+
+    def run(x):
+        return sum((w[mask] * x[mask]).sin().sum() for mask in (x > 0, x < 0))
+
+    assert_like_eager(run, torch.tensor([1.0, 2, 3, -1, -2]), parameters={"w": w})
+
+
+def in_a_thread(x):
+    with ThreadPoolExecutor() as pool:
+        return pool.submit(torch.exp, x).result()
+
+
+def by_address(x):
+    out = torch.empty(2)
+    ctypes.memmove(out.data_ptr(), x.data_ptr(), x.nbytes)
+    return out
+
+
+@pytest.mark.parametrize(
+    "unseen", [in_a_thread, by_address, lambda x: {"n0": 2, "n1": 3}[f"n{x.argmax()}"]]
+)
+def test_what_is_computed_out_of_sight_holds_for_one_feed(unseen):
+    w = nn.Parameter(torch.ones(2))
+    loss, feed = assert_like_eager(
+        lambda x: (w * unseen(x)).sum(), torch.tensor([1.0, 2.0]), parameters={"w": w}
+    )
+    assert fl.check_gradients(loss, feed).ok
+    with pytest.raises(fl.RunError, match="from_torch again"):
+        fl.trace(loss, {"x": [4, 3]})
+
+
+def test_moving_a_module_to_where_it_is_adds_nothing():
+    model = nn.Linear(2, 1)
+    loss, _ = capture(lambda x: model.to(x.dtype)(x).view(1, -1).sum(), torch.ones(2))
+    assert [(op.type, op.attrs) for op in loss.program.blocks[0].ops] == [
+        ("linear", {}),
+        ("view", {"shape": (1, -1)}),
+        ("sum", {}),
+    ]
+
+
+class Recomputed(torch.autograd.Function):
+    """A checkpoint by hand. The layer's parameters are arguments, or else get `.grad` directly."""
+
+    @staticmethod
+    def forward(ctx, layer, slip, x, *parameters):
+        ctx.layer, ctx.slip, ctx.x, ctx.parameters = layer, slip, x, parameters
+        return layer(x)
+
+    @staticmethod
+    def backward(ctx, dy):
+        x = ctx.x.detach().requires_grad_()
+        with torch.enable_grad():
+            y = ctx.layer(x)
+        if ctx.parameters:
+            return None, None, *torch.autograd.grad(y, (x, *ctx.parameters), dy * ctx.slip)
+        y.backward(dy * ctx.slip)
+        return None, None, x.grad
+
+
+@pytest.mark.parametrize("slip", [1, 2])
+@pytest.mark.parametrize("are_passed", [False, True])
+def test_a_custom_function_that_runs_a_module(are_passed, slip):
+    model, x = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3), nn.Tanh()), torch.randn(4, 3)
+
+    def run(x):
+        passed = [*model[1].parameters()] * are_passed
+        return Recomputed.apply(model[1:], slip, model[0](x), *passed).sum()
+
+    loss, feed = capture(run, x)
+    report, gradient = fl.check_gradients(loss, feed), fl.trace(loss, feed).grad("1.weight")
+    assert {f.op.type for f in report.findings} == (set() if slip == 1 else {"Recomputed"}), report
+    assert all(p.grad is None for p in model.parameters())
+    run(x).backward()
+    np.testing.assert_allclose(gradient, model[1].weight.grad, 1e-5)
+    nn.init.zeros_(model[1].weight)
+    assert np.array_equal(fl.trace(loss, feed).grad("1.weight"), gradient)
+
+
+def test_a_random_backward_leaves_the_generator_alone():
+    class Noisy(Swish):
+        @staticmethod
+        def backward(ctx, y):
+            return y * torch.rand_like(y)
+
+    w, state = nn.Parameter(torch.ones(3)), torch.get_rng_state()
+    assert not fl.check_gradients(*capture(lambda x: Noisy.apply(w * x).sum(), torch.ones(3))).ok
+    assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize(
+    "strict",
+    [
+        lambda h: torch.distributions.Normal(h, 1.0).log_prob(torch.zeros(2)),
+        lambda h: F.binary_cross_entropy(h.sigmoid(), torch.ones(2)),
+        lambda h: torch.multinomial(h.softmax(0), 1),
+    ],
+)
+def test_an_exception_over_a_nan_says_where_it_was_made(strict):
+    w = nn.Parameter(torch.ones(2))
+
+    def run(x):
+        h = (w * x).sqrt()
+        return strict(h.mul_(2) + 1).sum()
+
+    with pytest.raises((ValueError, RuntimeError)) as caught:
+        capture(run, torch.tensor([1.0, -1.0]))
+    (note,) = caught.value.__notes__
+    assert "`sqrt` makes NaN" in note and f"line {line_of(run, 'sqrt')}" in note

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -16,6 +15,7 @@ from fluidnb.importers.pytorch import operators, recurrence
 from fluidnb.importers.pytorch.naming import Scopes
 from fluidnb.importers.pytorch.operators import TorchOp
 from fluidnb.importers.pytorch.places import Place
+from fluidnb.importers.pytorch.preserving import leaving_no_mark
 from fluidnb.importers.pytorch.replaying import Replay, Slot, pulled_back
 from fluidnb.importers.pytorch.tape import Call, Leaf, Value
 from fluidnb.importers.pytorch.tensors import encode, to_array
@@ -164,12 +164,12 @@ class Builder:
         outputs = [call.outputs[i] for i in kept]
         tracked = [i for i in wanted if call.tracked[i]]
         needs = [value.requires_grad for value in outputs]
-        key = (call.replay.key, *(tuple(part) for part in (kept, wanted, tracked, needs)))
+        types = [value.spec.type for value in outputs]  # they may depend on the numbers
+        key = (call.replay.key, *(tuple(part) for part in (kept, wanted, tracked, needs, types)))
         if key not in self._ops:
             flows = tracked if any(needs) else []
             if flows == tracked != wanted and _has_gradient(call, wanted):
                 flows = wanted
-            types = [value.spec.type for value in outputs]
             self._ops[key] = operators.op_of(call.replay, types, kept, flows)
         return self._ops[key]
 
@@ -195,7 +195,7 @@ def _has_gradient(call: Call, wanted: list[int]) -> bool:
     count = len(call.outputs)
     samples[:count] = map(torch.ones_like, samples[:count])
     try:
-        with warnings.catch_warnings(action="ignore"), torch.no_grad():
+        with leaving_no_mark(bool(call.replay.custom)):
             pulled_back(call.replay, count, wanted)(samples, False)
     except Exception:  # a user's `backward` may raise anything for an input that it did not expect
         return False

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
-from functools import partial
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
+from dataclasses import replace
+from functools import partial, reduce
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fluidnb.debugger import diagnose
 from fluidnb.importers.pytorch import naming
 from fluidnb.importers.pytorch.building import Builder
 from fluidnb.importers.pytorch.comparing import Eager, compare
@@ -20,6 +22,7 @@ from fluidnb.importers.pytorch.preserving import Preserver
 from fluidnb.importers.pytorch.recording import Recorder
 from fluidnb.importers.pytorch.tape import Hooks, Leaf, Value
 from fluidnb.importers.pytorch.tensors import is_dense, to_array
+from fluidnb.importers.pytorch.tracking import Tracker
 from fluidnb.program import Array, Error, Program, Variable
 from fluidnb.program.variable import Kind
 
@@ -37,38 +40,43 @@ def _capture(
     arguments = [*naming.named_items(naming.named_arguments(fn, args, kwargs))]
     around = [*arguments, *naming.named_items(naming.surroundings(fn))]
     known = {id(item): name for name, item in reversed(around)}
+    failure = None
     with torch.inference_mode(False), torch.enable_grad(), Preserver() as preserver:
-        recorder = Recorder(places, preserver)
+        tracker = Tracker(places, preserver)
         for _, item in around:
             if isinstance(item, torch.nn.Module):
                 preserver.module(item)
-        given = {recorder.value_of(x) for _, x in arguments if is_dense(x)}
-        with _uncompiled(), recorder.active():
-            result = fn(*args, **kwargs)
-        loss = _as_loss(result)
-        value, place = recorder.value_of(loss), places.here()
-        if any(_has_history(leaf) and leaf.value not in given for leaf in recorder.leaves.values()):
+        given = {tracker.take_argument(x) for _, x in arguments if is_dense(x)}
+        with _uncompiled(), Recorder(tracker, preserver).active():
+            try:
+                loss = _as_loss(fn(*args, **kwargs))
+            except Exception as cause:  # PyTorch often raises on a NaN: find where that was made
+                if isinstance(cause, Error) or (spoilt := _latest_nan(tracker)) is None:
+                    raise
+                failure, loss = cause, spoilt.sum()
+        value, place = tracker.value_of(loss), places.here()
+        if any(_has_history(leaf) and leaf.value not in given for leaf in tracker.leaves.values()):
             # That tensor may come from another thread: compare every parameter's gradient.
             for module in preserver.modules.values():
                 for parameter in module.parameters(recurse=False):
-                    recorder.value_of(parameter)
-        eager = _differentiate(loss, recorder)
+                    tracker.value_of(parameter)
+        eager = _differentiate(loss, tracker)
 
     # The modules are as they were again, so a buffer that the run replaced still has its name.
     def name_of(item: object) -> str | None:
         return known.get(id(item)) or places.name_of(item)
 
     names = naming.ModuleNames(
-        preserver.modules.values(), recorder.calls, lambda x: id(x) in recorder.leaves, name_of
+        preserver.modules.values(), tracker.calls, lambda x: id(x) in tracker.leaves, name_of
     )
     leaves = {
-        key: recorder.leaves.get(key) or _unused(x) for key, (_, x) in names.parameters.items()
+        key: tracker.leaves.get(key) or _unused(x) for key, (_, x) in names.parameters.items()
     }
-    leaves |= recorder.leaves
+    leaves |= tracker.leaves
     kinds = {leaf: _kind(leaf, leaf.value in given, names) for leaf in leaves.values()}
     parameters = {leaf.value for leaf, kind in kinds.items() if kind == "parameter"}
     program = Program()
-    builder = Builder(program, naming.Scopes(recorder.calls, parameters, names))
+    builder = Builder(program, naming.Scopes(tracker.calls, parameters, names))
     variables = {}
     for leaf, kind in kinds.items():
         key, name = id(leaf.tensor), ""
@@ -76,15 +84,32 @@ def _capture(
             held = names.parameters[key][0] if key in names.parameters else names.buffers.get(key)
             name = held or name_of(leaf.tensor) or program.fresh_name(kind)
         variables[leaf] = builder.declare(leaf, name, kind)
-    variable = builder.build(with_fills_joined(recorder.calls, value), value, place)
+    variable = builder.build(with_fills_joined(tracker.calls, value), value, place)
+    feed = {v.name: leaf.array for leaf, v in variables.items() if v.kind == "data"}
+    if failure is not None:
+        raise _explained(failure, variable, feed)
     if variable.kind == "constant":
         raise Error(
             "The loss is a constant: no torch call made it from a parameter or an argument.",
             "Return the tensor that the model computes.",
         )
-    feed = {v.name: leaf.array for leaf, v in variables.items() if v.kind == "data"}
-    compare(variable, feed, eager, variables, _precision(recorder))
+    compare(variable, feed, eager, variables, _precision(tracker))
     return variable, feed
+
+
+def _latest_nan(tracker: Tracker) -> Tensor | None:
+    with torch._C.DisableTorchFunction():
+        floats = (x for x in tracker.latest_first() if x.is_floating_point())
+        return next((x for x in floats if x.isnan().any()), None)
+
+
+def _explained(failure: Exception, spoilt: Variable, feed: Mapping[str, Array]) -> Exception:
+    with suppress(Error):  # the model's own exception matters more
+        for finding in [f for f in diagnose(spoilt, feed).findings if f.kind == "non_finite"][:1]:
+            details = [line for line in finding.details if not line.startswith("It spoils")]
+            origin = replace(finding, details=details)
+            failure.add_note(f"The model held NaN when it raised this. fluidnb found:\n{origin}")
+    return failure
 
 
 def _has_history(leaf: Leaf) -> bool:
@@ -113,21 +138,28 @@ def _as_loss(result: Any) -> Tensor:
     )
 
 
-def _differentiate(loss: Tensor, recorder: Recorder) -> Eager:
-    """PyTorch's own answer. No `.grad` is touched."""
-    wanted = [leaf for leaf in recorder.leaves.values() if leaf.value.requires_grad]
+def _differentiate(loss: Tensor, tracker: Tracker) -> Eager:
+    """PyTorch's own answer. The preserver puts each `.grad` back."""
+    wanted = [leaf for leaf in tracker.leaves.values() if leaf.value.requires_grad]
     wanted = [leaf for leaf in wanted if leaf.tensor.requires_grad and not leaf.is_fresh]
     eager = Eager(to_array(loss).copy(), dict.fromkeys(wanted))
     if wanted and loss.requires_grad:
+        for leaf in wanted:
+            if leaf.tensor.is_leaf:
+                leaf.tensor.grad = None
         try:
-            with _noting_hooks(recorder.hooked):
+            with _noting_hooks(tracker.hooked):
                 found = torch.autograd.grad(
                     loss, [leaf.tensor for leaf in wanted], allow_unused=True
                 )
         except Exception as cause:
             eager.failure = cause
         else:
-            eager.gradients = dict(zip(wanted, found, strict=True))
+            for leaf, gradient in zip(wanted, found, strict=True):
+                # A reversible layer's `backward` adds to `.grad` by itself.
+                parts = [gradient, leaf.tensor.grad if leaf.tensor.is_leaf else None]
+                given = [part for part in parts if part is not None]
+                eager.gradients[leaf] = reduce(torch.add, given) if given else None
     return eager
 
 
@@ -167,8 +199,8 @@ def _kind(leaf: Leaf, is_given: bool, names: naming.ModuleNames) -> Kind:
     return "state" if id(leaf.tensor) in names.buffers else "constant"
 
 
-def _precision(recorder: Recorder) -> float:
+def _precision(tracker: Tracker) -> float:
     """The rounding unit of the narrowest float type that the run computed in."""
-    dtypes = {value.sample.dtype for call in recorder.calls for value in call.outputs}
+    dtypes = {value.sample.dtype for call in tracker.calls for value in call.outputs}
     floats = [dtype for dtype in dtypes if dtype.is_floating_point or dtype.is_complex]
     return float(max((torch.finfo(dtype).eps for dtype in floats), default=0))

@@ -19,10 +19,10 @@ def _words(text: str) -> frozenset[str]:
 
 # They tell about a tensor, or print it, but no result that they give depends on its numbers.
 _METADATA = _words(
-    "size dim ndimension numel nelement len stride storage_offset element_size data_ptr dim_order "
-    "untyped_storage storage get_device has_names result_type hash repr str format dir retain_grad "
+    "size dim ndimension numel nelement len stride storage_offset element_size dim_order "
+    "untyped_storage storage get_device has_names result_type hash repr str dir retain_grad "
     "shape ndim dtype device layout grad_fn _version _base _backward_hooks _use_cudnn_rnn "
-    "_set_grad_enabled"
+    "_set_grad_enabled _has_compatible_shallow_copy_type"
 )
 SHAPE_ONLY = _words(
     "zeros_like ones_like full_like empty_like rand_like randn_like randint_like "
@@ -32,7 +32,7 @@ _DECIDE_SHAPE = _words(
     "nonzero argwhere masked_select unique unique_consecutive bincount repeat_interleave one_hot "
     "arange tensor_split _pack_padded_sequence"
 )
-_OPERATORS = {"getitem": "index", "rdiv": "div", "rsub": "sub", "rpow": "pow", "invert": "not"}
+_OPERATORS = {"getitem": "index", "invert": "not"}
 
 # The built-in op that the debugger may take a call for.
 LIKE = {
@@ -44,11 +44,12 @@ LIKE = {
     **dict.fromkeys(("transpose", "permute", "t", "T", "mT"), "transpose"),
     **dict.fromkeys(("contiguous", "clone", "assume"), "identity"),
     **dict.fromkeys(("to", "float", "double", "half", "type_as"), "cast"),
-    **dict.fromkeys(("div", "divide", "true_divide"), "divide"),
+    **dict.fromkeys(("div", "rdiv", "divide", "true_divide"), "divide"),
     **dict.fromkeys(("conv1d", "conv3d"), "conv2d"),
     **dict.fromkeys(("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"), "squared_error"),
-    **dict.fromkeys(("sub", "subtract"), "subtract"),
+    **dict.fromkeys(("sub", "rsub", "subtract"), "subtract"),
     "mul": "multiply",
+    "rpow": "pow",
     "sum": "reduce_sum",
     "index": "slice",
     "gather": "gather",
@@ -107,13 +108,21 @@ def may_decide_shape(name: str, inputs: list[Tensor]) -> bool:
     return is_masked or (has_size and not is_pointwise(name))
 
 
+def may_steer(name: str, tensor: Tensor) -> bool:
+    """Whether a tensor's text may be a key, as in f"expert_{i}", or its address go to C code."""
+    if name == "format":
+        return not tensor.ndim and not tensor.is_floating_point()
+    return not isinstance(tensor, torch.nn.Parameter)
+
+
 def may_be_statistic(name: str, tensor: Tensor) -> bool:
+    """A normalisation updates its running statistics without telling autograd."""
     is_normalisation = "batch_norm" in name or "instance_norm" in name
     return is_normalisation and tensor.ndim == 1 and not tensor.requires_grad
 
 
 @cache
 def is_pointwise(name: str) -> bool:
-    packet = getattr(torch.ops.aten, name, None)
+    packet = getattr(torch.ops.aten, {"rdiv": "div", "rpow": "pow"}.get(name, name), None)
     overloads = [getattr(packet, each) for each in packet.overloads()] if callable(packet) else []
     return name == "dropout" or any(torch.Tag.pointwise in op.tags for op in overloads)

@@ -85,7 +85,11 @@ class ModuleNames:
             if key not in children
             and (any(id(m) in ran for m in root.modules()) or any(map(is_used, root.parameters())))
         ]
-        holders = [root for root in roots if next(root.parameters(), None) is not None]
+        # A wrapper made on the fly, such as `model[1:]`, has no parameters of its own to name.
+        roots.sort(key=lambda root: -len([*root.parameters()]))
+        owners = {id(p): root for root in reversed(roots) for p in root.parameters()}
+        holders = [root for root in roots if root in owners.values()]
+        roots = holders + [root for root in roots if root not in holders]
         self.paths: dict[int, tuple[str, ...]] = {}
         self.parameters: dict[int, tuple[str, torch.Tensor]] = {}
         self.buffers: dict[int, str] = {}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -16,6 +15,7 @@ from torch import Tensor
 
 from fluidnb.debugger.foreign import ForeignOpDef
 from fluidnb.importers.pytorch import meanings
+from fluidnb.importers.pytorch.preserving import leaving_no_mark
 from fluidnb.importers.pytorch.replaying import Computation, Replay, Slot, in_float64, pulled_back
 from fluidnb.importers.pytorch.tensors import to_array, to_tensor
 from fluidnb.program import Array, Attrs, RunError, Type, Variable
@@ -76,9 +76,8 @@ class TorchOp:
         pairs = zip(arrays, self.inputs, strict=False)
         wide = any(a.dtype != type.dtype for a, type in pairs) or attrs.get("dtype", "") is FLOAT64
         tensors = [to_tensor(array) for array in arrays[: len(self.inputs)]]
-        with warnings.catch_warnings(action="ignore"):  # the recorded run has given them all
-            with torch.no_grad():
-                results = self._widely(tensors) if wide else self.compute(tensors, False)
+        with leaving_no_mark(self.blamed is not None):
+            results = self._widely(tensors) if wide else self.compute(tensors, False)
             arrays_out = [to_array(result) for result in results]
         for array, type in zip(arrays_out, self.outputs, strict=True):
             if array.shape != type.shape:
@@ -129,8 +128,9 @@ class _Rule:
         self._op = op
         self.func = op.blamed or _Rule.__call__
 
-    def __call__(self, dy: Sequence[Variable], y: Any, *x: Variable) -> list[Variable | None]:
-        found = self._op.gradient.append([*dy, *x], {})
+    def __call__(self, _dy: Sequence[Variable], _y: Any, *x: Variable) -> list[Variable | None]:
+        """No attribute starts with `_`, so none is taken for one of these arguments."""
+        found = self._op.gradient.append([*_dy, *x], {})
         by_input = dict(zip(self._op.flows, found, strict=True))
         return [by_input.get(index) for index in range(len(x))]
 
@@ -179,11 +179,11 @@ def attributes_of(replay: Replay) -> Attrs:
         for name, x in replay.named_arguments.items()
         if x is not None and is_plain(x) and not name.startswith("_") and name not in _RESERVED
     }
-    if replay.name == "index" and "arg1" in attrs:
-        key = attrs.pop("arg1")
+    if replay.name == "index" and "idx" in attrs:
+        key = attrs.pop("idx")
         attrs["key"] = tuple(key) if isinstance(key, tuple) else (key,)
     elif replay.name in ("softmax", "log_softmax"):
-        attrs["axis"] = attrs.pop("dim", attrs.pop("arg1", None))
+        attrs["axis"] = attrs.pop("dim", None)
     elif replay.name == "cross_entropy":
         attrs["axis"] = min(1, len(replay.specs[0].shape) - 1)
     return attrs
@@ -226,8 +226,8 @@ def guard_op(replay: Replay, read: Array) -> TorchOp:
     scale = float(np.abs(read[np.isfinite(read)]).max(initial=0)) if read.dtype.kind in "fc" else 0
 
     def compute(tensors: Sequence[Tensor], wide: bool) -> list[Tensor]:
-        inputs, result = replay.run(tensors, wide)
-        now = meanings.as_read(result, inputs[0])
+        inputs = replay.decoded(tensors, wide)
+        now = meanings.as_read(replay.run(inputs, wide), inputs[0])
         if read.dtype.kind not in "fc":
             is_same = np.array_equal(now, read)
         elif own and not wide:

@@ -6,7 +6,8 @@ import copy
 import random
 import threading
 import warnings
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, Self
 
 import numpy as np
@@ -51,7 +52,7 @@ class Preserver(ExitStack):
             if id(module) not in self.modules:
                 self.modules[id(module)] = module
                 attributes = vars(module)
-                for buffer in module.buffers(recurse=False):  # a custom Function may update it
+                for buffer in module.buffers(recurse=False):  # a `backward` or a hook may update it
                     if is_dense(buffer) and buffer.is_cpu and not is_lazy(buffer):
                         self.buffers.add(id(buffer))
                         self.tensor(buffer)
@@ -66,6 +67,14 @@ class Preserver(ExitStack):
         if tensor.is_leaf:
             self.callback(_put_back_flags, tensor, tensor.requires_grad, tensor.grad)
         return before
+
+
+@contextmanager
+def leaving_no_mark(runs_users_code: bool) -> Iterator[None]:
+    """For making a call again. The recorded run has given all its warnings."""
+    preserver = Preserver() if runs_users_code else nullcontext()
+    with warnings.catch_warnings(action="ignore"), torch.no_grad(), preserver:
+        yield
 
 
 def _refill(held: Any, items: Any) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, get_testing_overrides
 
 from fluidnb.importers.pytorch.tensors import Spec, encode, items_in, mapped, tensors_in, widened
 
@@ -50,33 +50,39 @@ class Replay:
     specs: list[Spec]
     custom: Any = None  # the user's autograd.Function, or whatever has the `backward` to blame
     autocast: torch.dtype | None = None
-    buffers: list[Tensor] = field(default_factory=list)  # the user's, which it reaches by itself
+    # The user's tensor for each input, if it can reach them through a module or a closure.
+    originals: Sequence[Callable[[], Tensor | None]] = ()
     draws: list[Draw] = field(default_factory=list)
     returned: list[int] = field(default_factory=list)  # the result's tensors that are new
     written: list[int] = field(default_factory=list)  # the inputs that it changes in place
 
     def __call__(self, tensors: Sequence[Tensor], wide: bool) -> list[Tensor]:
         """The new tensors, and then the changed inputs."""
-        inputs, result = self.run(tensors, wide)
-        found = tensors_in(result)
+        if self.originals:
+            return [*_Reaching.apply(self, wide, *tensors)]  # type: ignore[no-untyped-call]
+        return self.outputs(self.decoded(tensors, wide), wide)
+
+    def outputs(self, inputs: list[Tensor], wide: bool) -> list[Tensor]:
+        found = tensors_in(self.run(inputs, wide))
         return [
             *(encode(found[i]) for i in self.returned),
             *(encode(inputs[i]) for i in self.written),
         ]
 
-    def run(self, tensors: Sequence[Tensor], wide: bool) -> tuple[list[Tensor], Any]:
+    def decoded(self, tensors: Sequence[Tensor], wide: bool) -> list[Tensor]:
         inputs = [spec.decode(x, wide) for spec, x in zip(self.specs, tensors, strict=False)]
         for index in range(len(inputs)) if self.custom else self.written:
             inputs[index] = inputs[index].clone()
+        return inputs
+
+    def run(self, inputs: list[Tensor], wide: bool) -> Any:
         args, kwargs = self.filled(inputs)
         with ExitStack() as stack:
-            for buffer in self.buffers:
-                stack.callback(_write, buffer, _read(buffer))
             if self.draws:
                 stack.enter_context(self.same_draws())
             if self.autocast and not wide:
                 stack.enter_context(torch.autocast("cpu", self.autocast))
-            return inputs, self.function(*args, **kwargs)
+            return self.function(*args, **kwargs)
 
     def filled(self, inputs: Sequence[Any]) -> Any:
         return mapped(lambda x: inputs[x.index] if type(x) is Slot else x, self.arguments)
@@ -96,7 +102,8 @@ class Replay:
     @cached_property
     def key(self) -> Hashable:
         """Equal for calls that do the same, as in the rounds of a loop."""
-        if self.draws or any(type(x) not in (Slot, *_PLAIN) for x in items_in(self.arguments)):
+        is_plain = all(type(x) in (Slot, *_PLAIN) for x in items_in(self.arguments))
+        if self.draws or self.originals or not is_plain:
             return self
         settings = repr((self.arguments, self.returned, self.written, self.autocast))
         return self.custom or self.function, settings, *self.specs
@@ -113,26 +120,65 @@ class Replay:
     def named_arguments(self) -> dict[str, Any]:
         """The arguments by the names in the function's signature, or else by their places."""
         args, kwargs = self.arguments
-        names: list[str] = []
-        if inspect.isfunction(
-            function := inspect.unwrap(getattr(self.custom, "forward", self.function))
-        ):
-            parameters = inspect.signature(function).parameters.values()
-            names = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
-            setup = getattr(self.custom, "setup_context", None)
-            names = names[setup is torch.autograd.Function.setup_context :]  # without `ctx`
+        names = _parameter_names(getattr(self.custom, "forward", self.function))
+        if self.custom and self.custom.setup_context is torch.autograd.Function.setup_context:
+            names = names[1:]  # without `ctx`
+        rest = args[len(names) - 1 :]
+        if names and len(rest) > 1 and all(type(x) is int for x in rest):  # as in `view(2, 3)`
+            args = (*args[: len(names) - 1], rest)
         names += [f"arg{i}" if i else "input" for i in range(len(names), len(args))]
         return dict(zip(names, args, strict=False)) | kwargs
 
 
-def _read(buffer: Tensor) -> Tensor:
-    with torch._C.DisableTorchFunction():
-        return buffer.detach().clone()
+def _parameter_names(function: Any) -> list[str]:
+    """A compiled function has no signature, but PyTorch keeps a table of stand-ins that do."""
+    if not inspect.isfunction(written := inspect.unwrap(function)):
+        written = None if function is Tensor.where else get_testing_overrides().get(function)
+    names = written.__code__.co_varnames[: written.__code__.co_argcount] if written else ()
+    return ["input" if name == "self" else name for name in names]
 
 
-def _write(buffer: Tensor, numbers: Tensor) -> None:
-    with torch._C.DisableTorchFunction():
-        buffer.data.copy_(numbers)
+class _Substituting(TorchFunctionMode):
+    def __init__(self, pairs: Iterable[tuple[Tensor | None, Tensor]]) -> None:
+        super().__init__()
+        self._pairs = {id(old): (old, new) for old, new in pairs if old is not None}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = mapped(lambda x: self._pairs.get(id(x), (x, x))[1], (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+class _Reaching(torch.autograd.Function):
+    """A custom Function that runs modules, as a hand-written checkpoint or a reversible layer does.
+
+    It gets our inputs wherever it reaches for the user's tensors, and its `backward` may add to
+    their `.grad`.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, replay: Replay, wide: bool, *tensors: Tensor) -> Any:
+        pairs = zip(tensors, ctx.needs_input_grad[2:], strict=True)
+        ctx.leaves = [x.detach().requires_grad_(is_needed) for x, is_needed in pairs]
+        with torch.enable_grad():
+            inputs = replay.decoded(ctx.leaves, wide)
+            originals = (original() for original in replay.originals)
+            ctx.mode = _Substituting(zip(originals, inputs, strict=True))
+            with ctx.mode:
+                ctx.outputs = replay.outputs(inputs, wide)
+        return tuple(y.detach() for y in ctx.outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> Any:
+        edges, seeds = _seeded(ctx.outputs, upstream)
+        with ctx.mode:
+            torch.autograd.backward(edges, seeds)
+        return None, None, *(x.grad for x in ctx.leaves)
+
+
+def _seeded(outputs: Sequence[Tensor], upstream: Sequence[Tensor]) -> tuple[Any, list[Tensor]]:
+    """Given edges, not tensors, autograd leaves our modes in force for a user's `backward`."""
+    pairs = [(y, dy) for y, dy in zip(outputs, upstream, strict=True) if y.requires_grad]
+    return [get_gradient_edge(y) for y, _ in pairs], [dy.to(y.dtype) for y, dy in pairs]
 
 
 def pulled_back(forward: Computation, outputs: int, wanted: Sequence[int]) -> Computation:
@@ -145,13 +191,11 @@ def pulled_back(forward: Computation, outputs: int, wanted: Sequence[int]) -> Co
             for i in wanted:
                 x = inputs[i]
                 inputs[i] = x.view_as(x) if x.requires_grad else x.detach().requires_grad_()
-            pairs = zip(forward(inputs, wide), upstream, strict=True)
-            # Given edges, not tensors, autograd leaves the widening in force for a `backward`.
-            seeds = [(get_gradient_edge(y), dy.to(y.dtype)) for y, dy in pairs if y.requires_grad]
+            edges, seeds = _seeded(forward(inputs, wide), upstream)
             found = torch.autograd.grad(
-                [edge for edge, _ in seeds],
+                edges,
                 [get_gradient_edge(inputs[i]) for i in wanted],
-                [dy for _, dy in seeds],
+                seeds,
                 create_graph=is_nested,
                 allow_unused=True,
             )

@@ -64,7 +64,7 @@ def encode(tensor: Tensor) -> Tensor:
 
 def to_array(tensor: Tensor) -> Array:
     """It shares the tensor's memory where it can."""
-    return encode(tensor.detach().to_dense()).resolve_neg().numpy()
+    return encode(tensor.detach().to_dense()).numpy(force=True)
 
 
 def to_tensor(value: Any) -> Tensor:
@@ -103,6 +103,8 @@ class Spec(NamedTuple):
         if self.dtype.is_complex:
             tensor = torch.view_as_complex(tensor.contiguous())
         tensor = tensor.to(widened(self.dtype) if wide else self.dtype)
+        if not tensor.numel():
+            return tensor.as_strided(self.shape, self.strides)
         if tensor.stride() == self.strides:
             return tensor
         order = sorted(range(tensor.ndim), key=lambda axis: -(self.strides[axis] or math.inf))
