@@ -1,13 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: lab test lint lint-js peers bench gpu
+.PHONY: lab test test-install lint lint-js peers bench gpu
 
 lab: .venv/.base
 	$(BIN)/fluidnb lab $(ARGS)
 
 test: .venv/.dev
 	$(BIN)/pytest -n 2 --dist loadgroup
+
+# The wheel as a user gets it. It downloads the dependencies again, and needs Chromium.
+test-install: .venv/.dev
+	$(BIN)/pytest -m install tests/test_install.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
