@@ -1,11 +1,10 @@
 """Parameters with no gradient, or an all-zero one, and the op where it is lost."""
 
 from collections import deque
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 from fluidnb.backward.generate import cut_of
 from fluidnb.backward.paths import gradient_sources, value_sources
-from fluidnb.control_flow import Loop, LoopDef
 from fluidnb.debugger.foreign import meaning
 from fluidnb.debugger.report import Finding, names
 from fluidnb.debugger.study import Records, Study
@@ -50,10 +49,7 @@ def cut_states(study: Study) -> list[Finding]:
 
 
 def _cut_states(study: Study) -> Iterator[Finding]:
-    for op in study.ops:
-        if op.role != "forward" or not isinstance(op.definition, LoopDef):
-            continue
-        loop = Loop(op)
+    for loop in study.loops:
         # With lengths, padded rows carry the state past the step: look at what the step reads.
         read = {
             s: user.outputs[0]
@@ -70,7 +66,7 @@ def _cut_states(study: Study) -> Iterator[Finding]:
                 and not study.path.isdisjoint((final, *loop.stacks))
             ):
                 headline = (
-                    f"No gradient flows back through time in `{op.type}`: its state is cut at "
+                    f"No gradient flows back through time in `{loop.op.type}`: its state is cut at "
                     "every step."
                 )
                 remedy = "If the cut is not meant, remove it; no step can learn from a later one."
@@ -78,10 +74,10 @@ def _cut_states(study: Study) -> Iterator[Finding]:
 
 
 def zero_gradients(
-    study: Study, records: Records, explained: Collection[Operator]
+    study: Study, records: Records, explained: Collection[Operator], noisy: Collection[Variable]
 ) -> Iterator[Finding]:
-    """`explained` are ops already reported as dead."""
-    flows: dict[Variable, bool] = {}
+    """`explained` are ops already reported as dead; `noisy` gradients are as good as zeros."""
+    flows = dict.fromkeys(noisy, False)
 
     def is_flowing(variable: Variable) -> bool:
         if variable not in flows:
@@ -89,31 +85,47 @@ def zero_gradients(
             flows[variable] = any(g.any() for steps, g in gradients.items() if steps in ran)
         return flows[variable]
 
-    groups: dict[Operator | None, list[Variable]] = {}
+    groups: dict[Operator, list[Variable]] = {}
     for variable in study.wanted:
-        if variable in study.gradients and records[variable][()].size and not is_flowing(variable):
-            onward = study.memo("onward", lambda: _onward(study))
-            todo, seen = deque([variable]), {variable}
-            while todo and not is_flowing(nearest := todo.popleft()):
-                todo += [v for v in onward.get(nearest, ()) if v not in seen]
-                seen.update(todo)
-            groups.setdefault(nearest.op if is_flowing(nearest) else None, []).append(variable)
+        exists = variable in study.gradients and records[variable][()].size
+        if exists and not is_flowing(variable) and (op := _stopper(study, variable, is_flowing)):
+            groups.setdefault(op, []).append(variable)
     for op, variables in groups.items():
         originals = [study.original(v) for v in variables]
         # A choice that the data makes is no cut; one that hangs on the parameters can stay shut.
-        chooses = op is not None and op.type == "where" and not _depends_on(op.inputs[0], variables)
-        if op is not None and (op.blocks or chooses):
+        if op.blocks or (op.type == "where" and not _depends_on(op.inputs[0], variables)):
             headline = (
                 f"{names(variables)}: no gradient on this feed, as `{op.type}` does not run or "
                 "choose that part."
             )
             yield Finding("unused_parameter", study.users_op(op), headline, variables=originals)
         # A sum only lets gradients cancel, as they must for a bias before a normalisation.
-        elif op is not None and op not in explained and not _only_adds(op, variables):
-            # A loss of exactly 0 has nothing left to teach.
-            is_loss, values = meaning(op) in _LOSSES, records[op.outputs[0]].values()
-            if not is_loss or any(y.any() for y in values):
-                yield _zeroed(study, records, op, originals)
+        elif op in explained or _only_adds(op, variables):
+            continue
+        elif any(v in noisy for v in variables):
+            headline = (
+                f"The gradient of {names(variables)} is only rounding noise: it cancels in "
+                f"`{op.type}`."
+            )
+            cause = "The loss cannot change that way. A softmax, for one, always adds up to 1."
+            yield Finding("cut_gradient", study.users_op(op), headline, [cause], (), originals)
+        elif not _is_solved(records, op):
+            yield _zeroed(study, records, op, originals, is_flowing)
+
+
+def _stopper(
+    study: Study, variable: Variable, is_flowing: Callable[[Variable], bool]
+) -> Operator | None:
+    """The nearest op on the way to the loss whose output still has a gradient."""
+    onward = study.memo("onward", lambda: _onward(study))
+    todo, seen = deque([variable]), {variable}
+    while todo:
+        if is_flowing(nearest := todo.popleft()):
+            return nearest.op
+        later = [v for v in onward.get(nearest, ()) if v not in seen]
+        todo += later
+        seen.update(later)
+    return None
 
 
 def _depends_on(variable: Variable, sources: list[Variable]) -> bool:
@@ -130,18 +142,30 @@ def _only_adds(op: Operator, variables: list[Variable]) -> bool:
     return biases and meaning(op) in ("add", "subtract", "conv2d", "linear")
 
 
-def _zeroed(study: Study, records: Records, op: Operator, variables: list[Variable]) -> Finding:
+def _is_solved(records: Records, op: Operator) -> bool:
+    """A loss of exactly 0 has nothing left to teach, unless there was just one class to pick."""
+    if meaning(op) == "softmax_cross_entropy" and op.inputs[0].shape[-1] == 1:
+        return False
+    return meaning(op) in _LOSSES and not any(y.any() for y in records[op.outputs[0]].values())
+
+
+def _zeroed(
+    study: Study,
+    records: Records,
+    op: Operator,
+    variables: list[Variable],
+    is_flowing: Callable[[Variable], bool],
+) -> Finding:
     def is_zero(v: Variable) -> bool:
-        return not (
-            v.value.any() if v.kind == "constant" else any(x.any() for x in records[v].values())
+        return not any(
+            x.any() for x in ([v.value] if v.kind == "constant" else records[v].values())
         )
 
-    zeros = [v for v in op.inputs if v.is_float and is_zero(v)]
-    cause = (
-        f"Its input {names(zeros[:1])} is all zeros."
-        if zeros
-        else "Its slope is 0 at every element, or its gradients cancel."
-    )
+    cause = "Its slope is 0 at every element, or its gradients cancel."
+    for zero in [v for v in op.inputs if v.is_float and is_zero(v)][:1]:
+        cause = f"Its input `{zero.name}` is all zeros."
+        if zero in study.path and zero in study.gradients and is_flowing(zero):
+            cause += " That one does learn, so the first update ends this, as LoRA intends."
     headline = f"The gradient of {names(variables)} is all zeros: `{op.type}` passes none back."
     return Finding("cut_gradient", study.users_op(op), headline, [cause], (), variables)
 

@@ -2,11 +2,13 @@
 
 import numpy as np
 
+from fluidnb.debugger.cancelling import noisy_gradients
 from fluidnb.debugger.cuts import cut_states, missing_gradients, zero_gradients
-from fluidnb.debugger.flow import through_depth, through_time
 from fluidnb.debugger.non_finite import non_finite_findings
 from fluidnb.debugger.report import Report, count
 from fluidnb.debugger.study import Run, study_of
+from fluidnb.debugger.through_depth import flows_of, through_depth
+from fluidnb.debugger.through_time import through_time
 from fluidnb.debugger.units import dead_units
 from fluidnb.debugger.wiring import wiring_findings
 from fluidnb.executor.feeding import Feed
@@ -17,7 +19,12 @@ def diagnose(loss: Variable, feed: Feed | None = None, *, training: bool = True)
     """Find NaN and Inf, cut, vanishing and exploding gradients, dead units and miswired losses.
 
     Each finding names the op, its line and the time step. It takes the gradient rules for right;
-    `check_gradients` tests those. The program is not changed.
+    `check_gradients` tests those. The program, its parameters and its random state do not change.
+
+    Args:
+        loss: A float variable with one element.
+        feed: An array for each data name, as for `Executor.run`.
+        training: Whether dropout and batch norm run as in the next training step.
     """
     study = study_of(loss, "diagnose", everything=True)
     run = Run(study, feed, training, double=False)
@@ -26,8 +33,14 @@ def diagnose(loss: Variable, feed: Feed | None = None, *, training: bool = True)
         findings = [*non_finite_findings(run, records)]
         if not findings:  # once there is a NaN, the sizes of gradients mean nothing
             dead = {op: finding for group, finding in dead_units(study, records) for op in group}
-            findings += [*dict.fromkeys(dead.values()), *zero_gradients(study, records, dead)]
-            findings += [*through_time(study, records), *through_depth(study, records)]
+            flows = [*flows_of(study, records)]
+            noisy = noisy_gradients(run, records, flows)
+            findings += [
+                *dict.fromkeys(dead.values()),
+                *zero_gradients(study, records, dead, noisy),
+            ]
+            findings += through_time(study, records)
+            findings += [finding for flow in flows for finding in through_depth(flow)]
     findings += [*missing_gradients(study), *cut_states(study), *wiring_findings(study)]
     value = float(records[study.loss][()].item())
     scope = f"{count(len(study.ops), 'op')} ran forward and backward; the loss is {value:.6g}."

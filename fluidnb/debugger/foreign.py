@@ -14,6 +14,7 @@ class ForeignOpDef(OpDef):
     like: str = ""  # the built-in op that it corresponds to
     pointwise: bool = False
     is_custom: bool = False  # probed like a user's kernel, for repeatability and precision
+    cause: str = ""  # what usually makes it give a NaN, if the general advice does not fit
     wording: Mapping[str, str] = field(default_factory=dict)  # our advice, in the library's terms
 
 

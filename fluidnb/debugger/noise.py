@@ -35,3 +35,8 @@ def norm(array: Array) -> float:
     flat = np.abs(flat, dtype=np.float64)
     peak = float(flat.max(initial=0))
     return peak * math.sqrt(np.square(flat / peak).sum()) if 0 < peak < math.inf else peak
+
+
+def typical_size(array: Array) -> float:
+    """The root mean square of the elements; 1 if they are all 0."""
+    return float(norm(array) / math.sqrt(max(array.size, 1)) or 1)

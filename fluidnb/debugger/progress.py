@@ -14,6 +14,6 @@ def with_progress(items: Collection[T], label: str) -> Iterator[T]:
     for done, item in enumerate(remaining, 1):
         yield item
         if time.monotonic() - start > PATIENCE:
-            from tqdm.auto import tqdm
+            from tqdm import tqdm  # as text: a widget would be dead in a reopened notebook
 
             yield from tqdm(remaining, label, total=len(items), initial=done, leave=False)

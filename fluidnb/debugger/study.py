@@ -12,7 +12,9 @@ import numpy as np
 from fluidnb import ops
 from fluidnb.backward.generate import find_all, generate, require_loss
 from fluidnb.backward.paths import Stops, find_paths
+from fluidnb.control_flow import Loop, LoopDef
 from fluidnb.debugger.noise import noise
+from fluidnb.debugger.structure import is_elementwise
 from fluidnb.executor.feeding import Fed, Feed, read_feed
 from fluidnb.executor.lowering import Options, Tap
 from fluidnb.executor.plan import Plan, needed_ops
@@ -146,6 +148,18 @@ class Study:
         return users
 
     @cached_property
+    def loops(self) -> list[Loop]:
+        forward = (op for op in self.ops if op.role == "forward")
+        return [Loop(op) for op in forward if isinstance(op.definition, LoopDef)]
+
+    def depth(self, variable: Variable) -> int:
+        """How many loops are around a variable."""
+        return self.memo(variable.block, lambda: len(loops_around(variable)))
+
+    def is_elementwise(self, op: Operator) -> bool:
+        return self.memo(("elementwise", op), lambda: is_elementwise(op))
+
+    @cached_property
     def _places(self) -> dict[Operator, int]:
         return {op: i for block in self.program.blocks for i, op in enumerate(block.ops)}
 
@@ -272,11 +286,19 @@ class Run:
         return compiled
 
     def record(
-        self, variables: Iterable[Variable], changes: Mapping[Variable, Array] | None = None
+        self,
+        variables: Iterable[Variable],
+        changes: Mapping[Variable, Array] | None = None,
+        seed: float = 1,
     ) -> Records:
-        """Every value that these variables take, in the order computed."""
+        """Every value that these variables take, in the order computed. `seed` scales gradients."""
         records: Records = {variable: {} for variable in variables}
-        taps = {v: values.setdefault for v, values in records.items() if v not in self.leaves}
+        taps: dict[Variable, Tap] = {
+            v: records[v].setdefault for v in records if v not in self.leaves
+        }
+        if seed != 1:
+            keep = taps[start := self.study.gradients[self.study.loss]]
+            taps[start] = lambda steps, one: keep(steps, one * seed)
         self.compute([self.study.loss], taps, changes)
         for variable in records.keys() - taps.keys():
             records[variable][()] = (changes or {}).get(variable, self.leaves[variable])
@@ -295,6 +317,23 @@ def loops_around(variable: Variable) -> list[Operator]:
     """The loops whose steps index a variable's values, outermost first."""
     owners = [block.owner for block in reversed(variable.block.lineage())]
     return [op for op in owners if op is not None and "length" in op.attrs]
+
+
+def padding_masks(variable: Variable) -> list[Variable]:
+    """For each loop with lengths around a variable, the mask of its real rows at a step."""
+    owners = [(block.forward or block).owner for block in reversed(variable.block.lineage())]
+    loops = [Loop(op) for op in owners if op is not None and "length" in op.attrs]
+    return [loop.slices[-1] for loop in loops if loop.is_forward_with_lengths]
+
+
+def real_rows(variable: Variable, steps: Steps, value: Callable[[Variable, Steps], Array]) -> Any:
+    """False in the rows of padding, which only mirror a real row. It broadcasts to the variable."""
+    real: Any = np.True_
+    for mask in padding_masks(variable):
+        if variable.shape[:1] == mask.shape:
+            at = steps[: len(loops_around(mask))]
+            real = real & value(mask, at).reshape(-1, *[1] * (variable.ndim - 1))
+    return real
 
 
 def value_at(records: Records, variable: Variable, steps: Steps) -> Any:

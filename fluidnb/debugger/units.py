@@ -64,7 +64,7 @@ def _is_sure(study: Study, records: Records, op: Operator) -> bool:
 
 def _saturated(op: Operator, y: Array) -> Words:
     if meaning(op) == "softmax":  # sharp attention is healthy too, unless it is exactly one-hot
-        share, unit = np.count_nonzero(y > 1 - 1e-6) / max(float(y.sum()), 1), "rows"
+        share, unit = np.count_nonzero(y > 1 - 1e-6) / max(float(np.nansum(y)), 1), "rows"
         unsure = y.size < 16 or not (y < 0.5).any()
     else:
         distance = np.abs(2 * y - 1) if meaning(op) == "sigmoid" else np.abs(y)

@@ -286,3 +286,71 @@ def test_a_weak_branch_beside_a_healthy_trunk_is_no_finding():
         return fl.sum(fl.sin(trunk + branch))
 
     passes(fl.diagnose(model(build, w=normal(8, 8))))
+
+
+@pytest.mark.parametrize("layers", [2, 8])
+def test_a_fresh_transformer_with_tiny_weights_is_healthy(layers):
+    def normed(x):
+        return x * fl.rsqrt(fl.mean(x * x, -1, keepdims=True) + 1e-6)
+
+    def build(table, **w):
+        x = table[np.arange(16) % 11]
+        for i in range(layers):
+            q, k, v = (normed(x) @ w[f"{name}{i}"] for name in "qkv")
+            x = x + fl.softmax(q @ k.T / 32**0.5) @ v @ w[f"o{i}"]
+        return fl.mean(fl.softmax_cross_entropy(normed(x) @ table.T, np.arange(16) % 7))
+
+    names = ["table", *(f"{name}{i}" for name in "qkvo" for i in range(layers))]
+    weights = {name: 0.02 * normal(32, 32, seed=seed) for seed, name in enumerate(names)}
+    passes(fl.diagnose(model(build, "float32", **weights)))
+
+
+def test_a_tower_that_vanishes_beside_a_healthy_one():
+    def build(w, v):
+        deep = normal(8, 8) @ w
+        for _ in range(12):
+            deep = fl.sigmoid(deep)
+        return fl.sum(fl.sin(deep + normal(8, 8) @ v))
+
+    finding = only(fl.diagnose(model(build, w=normal(8, 8), v=normal(8, 8))), "vanishing")
+    assert [v.name for v in finding.variables] == ["w"]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("op", ["softmax", "layer_norm"])
+def test_a_gradient_that_is_only_rounding_noise(op, dtype):
+    loss = model(lambda w: fl.mean(getattr(fl, op)(normal(16, 4) @ w)), dtype, w=normal(4, 7))
+    finding = only(fl.diagnose(loss), "cut_gradient")
+    assert finding.op.type == op and "rounding noise" in finding.headline
+
+
+def test_noise_at_a_minimum_or_in_a_cancelled_bias_is_healthy():
+    x, y = normal(16, 3), normal(16, 2)
+    best = np.linalg.lstsq(x, y, rcond=None)[0]
+    passes(fl.diagnose(model(lambda w: fl.mean((x @ w - y) ** 2), "float32", w=best)))
+    loss = model(
+        lambda w, b: fl.mean(fl.standardize(x @ w + b, 0) * y), "float32", w=normal(3, 2), b=[1, 2]
+    )
+    passes(fl.diagnose(loss))
+
+
+def test_a_choice_among_one_class_teaches_nothing():
+    loss = model(lambda w: fl.mean(fl.softmax_cross_entropy(w, [0, 0])), w=normal(2, 1))
+    only(fl.diagnose(loss), "cut_gradient")
+
+
+def test_a_nan_that_a_rule_makes_points_to_the_rule():
+    rectify = fl.op(lambda xp, x: xp.maximum(x, 0))
+    rectify.gradient(lambda dy, y, x: dy * y / y)
+    finding = only(fl.diagnose(model(lambda w: fl.sum(rectify(w)), w=[1, -1])), "non_finite")
+    assert finding.rule and "in its rule" in finding.message and "[1]" in finding.headline
+
+
+def test_a_nan_in_a_reversed_loop_is_placed_at_the_step_that_ran_first():
+    data = np.ones((9, 2))
+    data[[2, 6], 1] = -1
+    loss = model(
+        lambda w: fl.sum(fl.recurrent(lambda x, h: (h, h * w + fl.log(x)), data, w, None, True)[1]),
+        w=[1, 1],
+    )
+    assert only(fl.diagnose(loss), "non_finite").step == 6
