@@ -13,8 +13,8 @@ def compile_everything(monkeypatch):
 
 @pytest.fixture
 def threaded(monkeypatch):
-    monkeypatch.setattr("fluidnb.executor.native.region._SHARE_KERNEL", 1e-9)
-    monkeypatch.setattr("fluidnb.executor.native.region._WAKE_THREADS", 0)
+    monkeypatch.setattr("fluidnb.executor.native.phases._SHARE_KERNEL", 1e-9)
+    monkeypatch.setattr("fluidnb.executor.native.phases._WAKE_THREADS", 0)
     monkeypatch.setattr("fluidnb.executor.native.threads.thread_count", lambda: 3)
 
 

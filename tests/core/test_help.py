@@ -13,7 +13,7 @@ import fluidnb as fl
 
 MODULES = (fl, fl.layers, fl.optimizer, fl.initializers, fl.linalg, fl.registry)
 CLASSES = (fl.Program, fl.Block, fl.Operator, fl.Variable, fl.optimizer.Optimizer)
-PENDING = ("debugger", "executor", "importers", "storage", "views")
+PENDING = ("debugger", "importers", "storage", "views")
 OBVIOUS = {"self", "x", "a", "b", "_", "__", "random", "shape"}  # operands; an initializer's two
 
 

@@ -12,9 +12,9 @@ from fluidnb.program import DType, Size
 
 def leading_ref(kernel: Map | Reduce | Product) -> Ref:
     """The array whose order in memory the loops should follow."""
-    if isinstance(kernel, Reduce):
-        reads = kernel.reads()
-        return max(reads, key=lambda ref: sum(s != 0 for s in ref.strides), default=kernel.target)
+    if isinstance(kernel, Reduce) or kernel.writes()[0].indirect:
+        candidates = kernel.reads() or kernel.writes()
+        return max(candidates, key=lambda ref: sum(s != 0 for s in ref.strides))
     unread = kernel.unread if isinstance(kernel, Map) else ()
     return next((ref for ref in kernel.writes() if ref.buffer not in unread), kernel.writes()[0])
 

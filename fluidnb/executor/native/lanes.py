@@ -20,6 +20,7 @@ class Axis(NamedTuple):
     granule: int  # the loop's length is a multiple of this
     strides: dict[Ref, Size]
     reduced: bool
+    typical: int  # its length, at the sizes that guide choices
 
 
 Indices = dict[int, tuple[Axis, Value]]  # the open loops around the innermost, by `id(axis)`

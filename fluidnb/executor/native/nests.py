@@ -67,14 +67,12 @@ class Emitter:
         for first, *rest in groups:
             inner: Any = math.prod(kernel.shape[axis] for axis in rest)
             along = {ref: ref.strides[(first, *rest)[-1]] for ref in refs}
+            length = inner * kernel.shape[first]
+            start, stop, granule = 0, self.frame.size(length), _granule(length)
             if span and first == kernel.split:
-                ends = [end * self.frame.size(inner) for end in span]
-                loops.append(Axis(ends[0], ends[1], _granule(inner), along, False))
-            else:
-                length = inner * kernel.shape[first]
-                loops.append(
-                    Axis(0, self.frame.size(length), _granule(length), along, first in summed)
-                )
+                start, stop = (end * self.frame.size(inner) for end in span)
+                granule = _granule(inner)
+            loops.append(Axis(start, stop, granule, along, first in summed, self.typical(length)))
         return loops
 
     def _pointer(self, ref: Ref, indices: Indices) -> Value:
@@ -150,8 +148,10 @@ class Emitter:
         inner = axes.pop() if axes else None
         kept, summed = ([axis for axis in axes if axis.reduced == flag] for flag in (False, True))
         lanes, across = self._lanes([kernel.operand], inner), inner is not None and inner.reduced
-        if inner and not across and self.typical(kernel.shape[-1]) >= 16 * lanes:
-            lanes *= 4  # down long columns, a single cache line from each row starves the loop
+        # Along a long row one running total waits for itself, and down long columns a single
+        # cache line from each row starves the loop.
+        if inner and inner.typical >= 16 * lanes:
+            lanes *= 4
         kind = total = Kind.of(kernel.operand.dtype)
         lengths = [axis.stop for axis in (*summed, *[inner] * across) if axis]
         long = not all(isinstance(n, int) for n in lengths) or math.prod(lengths) > _EXACT_SUM * (

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fluidnb.executor.fusion.kernels import Kernel, Map, Product, Repeat, innermost
+from fluidnb.executor.fusion.kernels import Kernel, innermost
 from fluidnb.executor.fusion.placing import place_buffers
 from fluidnb.executor.fusion.regions import Schedule
 from fluidnb.executor.fusion.tensors import Buffer
@@ -19,55 +19,15 @@ from fluidnb.executor.native import threads
 from fluidnb.executor.native.frame import ARRAYS, CONTROL, STOP, Frame
 from fluidnb.executor.native.ir import I64, POINTER, Function, Module
 from fluidnb.executor.native.nests import Emitter
+from fluidnb.executor.native.phases import cost, phases_of, share_out
 from fluidnb.executor.native.scratch import LINE, Scratch
 from fluidnb.executor.native.target import Library, Target
 from fluidnb.executor.runtime import LeaveToNumpy
-from fluidnb.ops.shapes import product
 from fluidnb.program import Array, Operator, Size, Variable
 from fluidnb.program.dims import evaluate
 
-# Estimated nanoseconds from which it pays to...
-_SHARE_KERNEL = 4_000  # give threads a piece each
-_WAKE_THREADS = 100_000
-_WAIT_IN_PYTHON = 100_000_000  # where Ctrl-C can reach
+_WAIT_IN_PYTHON = 100_000_000  # estimated nanoseconds; a longer run waits where Ctrl-C can reach
 _WORTH_LENDING = 2**16  # elements
-_KERNELS_PER_PHASE = 16  # so that a profile can tell them apart
-
-
-def _cost(kernel: Kernel, size: Callable[[Size], int]) -> float:
-    if isinstance(kernel, Repeat):
-        return size(kernel.length) * sum(_cost(inner, size) + 10 for inner in kernel.body)
-    elements = size(product(kernel.shape))
-    if isinstance(kernel, Product):
-        return elements * 0.02
-    exprs = [expr for _, expr in kernel.stores] if isinstance(kernel, Map) else [kernel.operand]
-    return elements * 0.03 * (2 + len(exprs) + sum(expr.weight for expr in exprs))
-
-
-def _extent(kernel: Kernel) -> Size | None:
-    """The length of the axis along which threads can share a kernel."""
-    if isinstance(kernel, Repeat):
-        return kernel.rows
-    return None if kernel.split is None else kernel.shape[kernel.split]
-
-
-class _Phase(NamedTuple):
-    """Kernels that one thread runs in a row, or one kernel that threads share."""
-
-    kernels: list[Kernel]
-    extent: Size | None  # of the axis that they share
-
-
-def _phases(kernels: Sequence[Kernel], typical: Callable[[Size], int]) -> list[_Phase]:
-    phases: list[_Phase] = []
-    for kernel in kernels:
-        extent = _extent(kernel) if _cost(kernel, typical) > _SHARE_KERNEL else None
-        follows = extent is None and phases and phases[-1].extent is None
-        if follows and len(phases[-1].kernels) < _KERNELS_PER_PHASE:
-            phases[-1].kernels.append(kernel)
-        else:
-            phases.append(_Phase([kernel], extent))
-    return phases
 
 
 class _Layout(NamedTuple):
@@ -98,7 +58,7 @@ class Region:
         # Only for a run's results: keeping memory for values on the way would raise the peak.
         self._lenders = {v: Scratch(most_spare=1) for v in schedule.outputs if v in results}
         typical = functools.partial(evaluate, sizes={n: max(s, 2) for n, s in sizes.items()})
-        self.phases = _phases(schedule.kernels, typical)
+        self.phases = phases_of(schedule.kernels, typical)
         self._calls: dict[Kernel, tuple[str, list[Size | Buffer]]] = {}  # a function, its slots
         for kernels, extent in self.phases:
             for kernel in kernels:
@@ -120,16 +80,10 @@ class Region:
         if not schedule.fits(size):
             return None
         offsets, total = place_buffers(schedule.kernels, size, LINE)
-        costs = [sum(_cost(kernel, size) for kernel in phase.kernels) for phase in self.phases]
-        pieces = [
-            1 if extent is None else min(size(extent), int(2 * cost / _SHARE_KERNEL) + 1)
-            for (_, extent), cost in zip(self.phases, costs, strict=True)
-        ]
-        shared = sum(cost for cost, count in zip(costs, pieces, strict=True) if count > 1)
-        most = min(threads.thread_count(), max(pieces)) if shared > _WAKE_THREADS else 1
-        table = self._table([min(count, most) for count in pieces], offsets, size)
+        pieces, workers = share_out(self.phases, size, threads.thread_count())
+        table = self._table(pieces, offsets, size)
         outputs = [self._maker(v, evaluate(v.shape, sizes)) for v in schedule.outputs]
-        return _Layout(table, total, outputs, sum(costs), most - 1)
+        return _Layout(table, total, outputs, cost(schedule.kernels, size), workers - 1)
 
     def _maker(self, output: Variable, shape: tuple[int, ...]) -> Callable[[], Array]:
         lender = self._lenders.get(output) if math.prod(shape) >= _WORTH_LENDING else None
