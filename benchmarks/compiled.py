@@ -19,6 +19,19 @@ UNTUNED = [
     ("cnn", 20, 12, 6, 12),
     ("attention", 10, 25, 48, 3),
 ]
+OTHER_KINDS = [
+    ("transformer", 8, 32, 64, 2),
+    ("transformer", 8, 128, 192, 4),
+    ("resnet", 16, 16, 16, 2),
+    ("resnet", 32, 32, 48, 2),
+    ("siren", 1024, 96, 3),
+    ("deep", 16, 32, 120),
+    ("recommender", 256, 50_000, 32),
+    ("uneven", 24, 48, 96),
+    ("ode", 12, 8, 40),
+    ("oscillator", 16, 24, 200),
+    ("memory_cell", 12, 20, 56),
+]
 TRAINING = [("mlp", 32, 64, 64), ("cnn", 32, 8, 8, 16), ("attention", 16, 16, 32, 4)]
 PEERS = [name for name in ("jax", "torch") if peer(name)]
 
@@ -64,6 +77,10 @@ def training():
 
 def untuned():
     against_peers("Cells, models and odd sizes that were not tuned to", UNTUNED)
+
+
+def other_kinds():
+    against_peers("Models of other kinds", OTHER_KINDS)
 
 
 def torch_compile():
@@ -117,7 +134,7 @@ def memory():
     print_table("Peak memory over 30 steps", ["Model", "fluidnb", *PEERS], [[label(*case), *peaks]])
 
 
-PARTS = [cells, layer, training, untuned, large, totals, memory, torch_compile]
+PARTS = [cells, layer, training, untuned, other_kinds, large, totals, memory, torch_compile]
 
 
 def main(names=()):
