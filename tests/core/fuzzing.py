@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from contextlib import suppress
+from copy import deepcopy
 
 import numpy as np
 from google.protobuf.descriptor import FieldDescriptor as Field
@@ -53,7 +54,7 @@ def mutate(chance, root):
         elif hasattr(value, "append"):
             _mutate_list(chance, field, value, other, sorted(texts))
         elif field.message_type:
-            value.CopyFrom(other)
+            value.CopyFrom(deepcopy(other))
         else:
             setattr(holder, field.name, _scalar(chance, field, value, other, sorted(texts)))
 
@@ -64,7 +65,7 @@ def _mutate_list(chance, field, items, others, texts):
     if items and chance.random() < 0.3:
         del items[place]
     elif field.message_type:
-        items.add() if other is None else items.insert(place, other)
+        items.add() if other is None else items.insert(place, deepcopy(other))
     elif items and chance.random() < 0.7:
         items[place] = _scalar(chance, field, items[place], other, texts)
     else:

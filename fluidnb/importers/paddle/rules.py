@@ -293,8 +293,9 @@ def _batch_norm(node: Node) -> Any:
     axis = x.ndim - 1 if node.attr("data_layout", "NCHW") == "NHWC" else 1
     is_test = node.attr("is_test", False) and not node.attr("trainable_statistics", False)
     statistics = "running" if is_test or node.attr("use_global_stats", False) else "batch"
-    given = [node[slot] for slot in ("Scale", "Bias", "Mean", "Variance")]
-    y = ops.batch_norm(x, *given, axis, node.attr("momentum", 0.9), epsilon, statistics, False)
+    scale, bias, mean, variance = (node[slot] for slot in ("Scale", "Bias", "Mean", "Variance"))
+    momentum = node.attr("momentum", 0.9)
+    y = ops.batch_norm(x, scale, bias, mean, variance, axis, momentum, epsilon, statistics, False)
     if statistics == "running":
         return {"Y": y}
     others = tuple(i for i in range(x.ndim) if i != axis)

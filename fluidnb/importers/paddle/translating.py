@@ -20,6 +20,7 @@ from fluidnb.importers.paddle.rules import RULES
 from fluidnb.importers.paddle.unsupported import StandIns
 from fluidnb.program import Array, Dim, Error, FileError, Program, Source, Type, Variable, atomic
 from fluidnb.program.declare import data
+from fluidnb.program.journal import collector_paused
 from fluidnb.program.types import FLOAT32
 
 _NO_DATA = ("XShape", "ReserveSpace")  # outputs that only Paddle's own backward pass reads
@@ -29,6 +30,7 @@ _FRAME = re.compile(r'\s*File "(.*)", line (\d{1,9}),')
 Values = ChainMap[str, Variable]
 
 
+@collector_paused()
 def translate(model: Model, weights: Mapping[str, Array]) -> Program:
     """A first pass finds which varying sizes are the same, and a second gives those one name."""
     sizes = Sizes()

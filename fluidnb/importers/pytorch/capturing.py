@@ -24,13 +24,14 @@ from fluidnb.importers.pytorch.tape import Hooks, Leaf, Value
 from fluidnb.importers.pytorch.tensors import is_dense, to_array
 from fluidnb.importers.pytorch.tracking import Tracker
 from fluidnb.program import Array, Error, Program, Variable
+from fluidnb.program.journal import collector_paused
 from fluidnb.program.variable import Kind
 
 
 def capture(
     fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> tuple[Variable, dict[str, Array]]:
-    with closing(Places(sys._getframe())) as places:
+    with collector_paused(), closing(Places(sys._getframe())) as places:
         return _capture(fn, args, kwargs, places)
 
 
@@ -148,7 +149,7 @@ def _differentiate(loss: Tensor, tracker: Tracker) -> Eager:
             if leaf.tensor.is_leaf:
                 leaf.tensor.grad = None
         try:
-            with _noting_hooks(tracker.hooked):
+            with _noting_hooks([*tracker.hooked.values()]):
                 found = torch.autograd.grad(
                     loss, [leaf.tensor for leaf in wanted], allow_unused=True
                 )

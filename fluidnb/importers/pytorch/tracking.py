@@ -38,7 +38,7 @@ class Tracker:
         self.places, self._preserver = places, preserver
         self.calls: list[Call] = []
         self.leaves: dict[int, Leaf] = {}  # by the tensor's id
-        self.hooked: list[Hooks] = []
+        self.hooked: dict[int, Hooks] = {}  # by the table's id
         self.fresh: dict[int, Tensor] = {}  # made during the run, from no other tensor's values
         self.given: list[Tensor] = []
         self._bindings: dict[int, _Binding] = {}
@@ -86,8 +86,8 @@ class Tracker:
 
     def note_hooks(self, tensor: Tensor, value: Value) -> None:
         table = tensor._backward_hooks
-        if table and not any(table is known for _, known, _ in self.hooked):
-            self.hooked.append(Hooks(value, table, self.places.here()))
+        if table and id(table) not in self.hooked:
+            self.hooked[id(table)] = Hooks(value, table, self.places.here())
 
     def _after(self, write: _Write, tensor: Tensor, old: Value) -> Value:
         new, is_seen = write.value, write.base is _base_of(tensor)
@@ -96,10 +96,9 @@ class Tracker:
                 raise self.refusal(
                     "Memory is written in one dtype and read in another", "Clone it."
                 )
-            places = _overlap(old.sample, new.sample)
-            if not (places >= 0).any():
+            if (shared := _overlap(old.sample, new.sample)) is None:
                 return old
-            overlay = partial(_overlay, places=places)
+            overlay = partial(_overlay, *shared)
             new = self._derive("view_update", overlay, [old, new], [not is_seen] * 2, write.place)
         return new if is_seen else self.unseen(tensor, old, new, write.place)
 
@@ -194,19 +193,31 @@ def _is_same_view(a: Tensor, b: Tensor) -> bool:
     return a.dtype == b.dtype and a.is_set_to(b)
 
 
-def _overlap(alias: Tensor, written: Tensor) -> Tensor:
-    """For each element of `alias`, its flat place in `written`, or -1 if it is not in there."""
+def _overlap(alias: Tensor, written: Tensor) -> tuple[Tensor, Tensor] | None:
+    """The flat places of the elements that two views share: in `alias`, and in `written`."""
+    ours, theirs = _extent(alias), _extent(written)
+    start, stop = min(ours.start, theirs.start), max(ours.stop, theirs.stop)
+    if not (ours and theirs) or stop - start >= len(ours) + len(theirs):
+        return None
 
     def view(memory: Tensor, like: Tensor) -> Tensor:
-        return memory.as_strided(like.shape, like.stride(), like.storage_offset())
+        return memory.as_strided(like.shape, like.stride(), like.storage_offset() - start)
 
-    memory = torch.full((alias.untyped_storage().nbytes() // alias.element_size(),), -1)
+    memory = torch.full((stop - start,), -1)
     view(memory, written).copy_(torch.arange(written.numel()).view(written.shape))
-    return view(memory, alias).clone()
+    sources = view(memory, alias).flatten()
+    (places,) = torch.where(sources >= 0)
+    return (places, sources[places]) if len(places) else None
 
 
-def _overlay(old: Tensor, written: Tensor, places: Tensor) -> Tensor:
-    return torch.where(places < 0, old, written.reshape(-1)[places])
+def _extent(view: Tensor) -> range:
+    start = int(view.storage_offset())
+    last = sum((size - 1) * stride for size, stride in zip(view.shape, view.stride(), strict=True))
+    return range(start, start + (last + 1 if view.numel() else 0))
+
+
+def _overlay(places: Tensor, sources: Tensor, old: Tensor, written: Tensor) -> Tensor:
+    return old.flatten().index_copy(0, places, written.flatten()[sources]).view(old.shape)
 
 
 def _graft(old: Tensor, new: Tensor, held: Tensor) -> Tensor:
