@@ -1,14 +1,36 @@
-"""Capturing and debugging a pretrained distilgpt2, in eager PyTorch steps.
+"""Capturing a Python loop beside PyTorch's own tracers, and debugging a pretrained distilgpt2.
 
-It needs `pip install transformers`, and downloads the model on first use.
+The second part needs `pip install transformers`, and downloads the model on first use.
 """
 
 import fluidnb as fl
-from benchmarks.harness import duration, once, peer, print_table
+from benchmarks.harness import duration, once, peer, print_table, side_by_side
 
 TEXT = "The gradient of a loop is the same loop, run backwards over the saved steps. " * 9
 SHAPES = [(1, 32), (4, 128)]  # (batch, tokens)
+STEPS = [10, 100, 1000]
 CHECKED = (1, 8)
+
+
+def loop_timings(torch, steps):
+    """Ours also runs the backward pass twice, to compare them; so make_fx traces it too."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    class Loop(torch.nn.Linear):
+        def forward(self, xs):
+            h = torch.zeros(4, 32)
+            for t in range(len(xs)):
+                h = torch.tanh(xs[t] + super().forward(h))
+            return h.sum()
+
+    model, xs = Loop(32, 32), torch.randn(steps, 4, 32)
+    seconds = side_by_side(
+        lambda: fl.from_torch(model, xs),
+        lambda: make_fx(lambda xs: torch.autograd.grad(model(xs), [*model.parameters()]))(xs),
+        lambda: torch.export.export(model, (xs,)),
+        rounds=1,
+    )
+    return f"{4 * steps:,}", *map(duration, seconds)
 
 
 def planted(torch):
@@ -62,6 +84,9 @@ def verdict(model, ids):
 
 def main():
     torch, transformers = peer("torch"), peer("transformers")
+    if torch:
+        header = ["Calls", "`from_torch`", "make_fx, with backward", "torch.export, forward"]
+        print_table("An RNN in a Python loop", header, (loop_timings(torch, n) for n in STEPS))
     if not (torch and transformers):
         print("\nThe capture benchmark needs `pip install torch transformers`.")
         return
