@@ -16,7 +16,7 @@ from fluidnb.control_flow.nesting import (
     require_fixed_sizes,
     result_of,
 )
-from fluidnb.control_flow.padding import Padding
+from fluidnb.control_flow.padding import Padding, SafeOnZeros
 from fluidnb.control_flow.retyping import settle_states
 from fluidnb.control_flow.rows import RealRows
 from fluidnb.ops.shapes import require_count, variables
@@ -60,7 +60,10 @@ def recurrent(
         with program.new_block() as block:
             states = [_block_input(block, "state", v, v.shape) for v in initial]
             slices = [_block_input(block, "step_input", v, v.shape[1:]) for v in sequences]
-            x_t, state = padding.enter(block, slices, states) if padding else (slices, states)
+            zeros = isinstance(step, SafeOnZeros)
+            x_t, state = (
+                padding.enter(block, slices, states, zeros) if padding else (slices, states)
+            )
             arguments = rebuilt(inputs, x_t), rebuilt(initial_states, state)
             # A batch of one has no padded row at any step that runs.
             rows = RealRows(padding, [*x_t, *state]) if padding and padding.batch != 1 else None

@@ -5,7 +5,8 @@ fails on padding, or on zeros. So a padded row computes on a copy of the longest
 real at every step that runs, and then its results are dropped.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from fluidnb import ops
@@ -30,14 +31,17 @@ def sequence_mask(xp: Any, lengths: Any, *, length: Any) -> Any:
 
 
 @composite()
-def skip_padding(xp: Any, x: Any, active: Any, longest: Any) -> Any:
-    """x, with the longest row in place of each padded one"""
-    return xp.where(by_row(active, x), x, x[longest])
+def skip_padding(xp: Any, x: Any, active: Any, longest: Any, *, zeros: bool = False) -> Any:
+    """x, with the longest row, or else zeros, in place of each padded one"""
+    return xp.where(by_row(active, x), x, 0 if zeros else x[longest])
 
 
 @skip_padding.gradient
-def _(dy: Any, y: Any, x: Any, active: Any, longest: Any) -> Any:
-    real, borrowed = ops.where(by_row(active, x), dy, 0), ops.where(by_row(active, x), 0, dy)
+def _(dy: Any, y: Any, x: Any, active: Any, longest: Any, zeros: bool) -> Any:
+    real = ops.where(by_row(active, x), dy, 0)
+    if zeros:
+        return real, None, None
+    borrowed = ops.where(by_row(active, x), 0, dy)
     return ops.scatter_add(real, borrowed.sum(0), longest, key=(ARRAY,)), None, None
 
 
@@ -45,6 +49,19 @@ def _(dy: Any, y: Any, x: Any, active: Any, longest: Any) -> Any:
 def mask_rows(xp: Any, active: Any, real: Any, padded: Any) -> Any:
     """One array's rows where the step is real, and the other's where it is padding"""
     return xp.where(by_row(active, real), real, padded)
+
+
+@dataclass
+class SafeOnZeros:
+    """A step whose rows never meet, and whose values and gradients are finite on rows of zeros.
+
+    Its padded rows borrow nothing, so threads can each take some rows through all the steps.
+    """
+
+    step: Callable[[Any, Any], tuple[Any, Any]]
+
+    def __call__(self, x_t: Any, state: Any) -> tuple[Any, Any]:
+        return self.step(x_t, state)
 
 
 class Padding:
@@ -63,11 +80,13 @@ class Padding:
         self.longest, self.limit = ops.argmax(with_spare), ops.max(with_spare)
 
     def enter(
-        self, block: Block, slices: Sequence[Variable], states: Sequence[Variable]
+        self, block: Block, slices: Sequence[Variable], states: Sequence[Variable], zeros: bool
     ) -> tuple[list[Variable], list[Variable]]:
         name = block.program.fresh_name("active")
         self.active = block.add_input(name, Type(self.mask.shape[1:], self.mask.dtype))
-        filled = [skip_padding(v, self.active, self.longest) for v in (*slices, *states)]
+        filled = [
+            skip_padding(v, self.active, self.longest, zeros=zeros) for v in (*slices, *states)
+        ]
         return filled[: len(slices)], filled[len(slices) :]
 
     def leave(

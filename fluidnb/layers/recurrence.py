@@ -9,6 +9,7 @@ from typing import Any
 
 from fluidnb import ops
 from fluidnb.control_flow import recurrent
+from fluidnb.control_flow.padding import SafeOnZeros
 from fluidnb.layers.initializers import uniform
 from fluidnb.layers.scoping import Activation, activated, layer, weights, width
 from fluidnb.ops.functions import function
@@ -117,6 +118,7 @@ def _stacked(
         state = cell(x_t, *state)
         return state[0], state
 
+    safe = SafeOnZeros(step) if cell in (_gru_step, _lstm_step) else None  # `act` could be anything
     require_rank(x, "A recurrent layer's input", "time", "batch", "features")
     require_number("dropout", dropout, 0, 1)
     directions = (False, True) if require_flag("bidirectional", bidirectional) else (False,)
@@ -137,7 +139,7 @@ def _stacked(
                 ops.zeros(shape, dtype) if part is None else part[len(finals)] for part in initial
             ]
             with name_scope(f"layer{depth}" + "_reverse" * reverse):
-                output, final = recurrent(step, x, tuple(start), lengths, reverse)
+                output, final = recurrent(safe or step, x, tuple(start), lengths, reverse)
             outputs.append(output)
             finals.append(final)
         x = ops.concatenate(outputs, -1) if bidirectional else outputs[0]

@@ -256,6 +256,20 @@ def test_code_is_freed_with_its_program():
     assert library() is None
 
 
+@pytest.mark.parametrize("layer", [fl.layers.gru, fl.layers.lstm])
+def test_gated_layers_share_uneven_rows_among_threads(layer, threaded):
+    with fl.Program() as program:
+        x, lengths = fl.data("x", ("time", "batch", 3)), fl.data("lengths", ("batch",), "int64")
+        loss = fl.mean(layer(x, 5, lengths=lengths, bidirectional=True)[0] ** 2)
+    fetches, feed = with_gradients(loss), {"x": normal(6, 7, 3), "lengths": [5, 0, 1, 5, 2, 3, 4]}
+    feed["x"][np.arange(6)[:, None] >= feed["lengths"]] = np.nan
+    assert_same(program, feed, fetches)
+    assert all(np.isfinite(array).all() for array in COMPILED.run(program, feed, fetches))
+    (region,) = COMPILED.plan(program, fetches).fused(read_feed(program, feed)).ops
+    kernels = region.attrs["run"].schedule.kernels
+    assert [k.rows for k in kernels if hasattr(k, "rows")] == ["batch"] * 4
+
+
 def test_products_move_out_of_loops():
     program, loss = rnn()
     block = NUMPY.plan(program, with_gradients(loss)).lowered.block
