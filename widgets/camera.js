@@ -38,8 +38,7 @@ export class Camera {
     if (!this.zoomed) {
       const whole = Math.min(1, room / this.width, this.tallest / this.height);
       this.scale = whole >= 0.76 ? whole : clamp(room / this.width, OVERVIEW, 1);
-      const height = this.height * Math.max(this.scale, READABLE);
-      this.stage.style.minHeight = `${clamp(height, 180, this.tallest)}px`;
+      this.stage.style.minHeight = `${clamp(this.height * this.scale, 180, this.tallest)}px`;
     }
     this.move(0, 0);
     this.#waiting?.();

@@ -219,10 +219,13 @@ function handle({ box: [x, y, width, height], open }) {
 
 /** A dashed line between two lanes. @param {SceneNode} from @param {SceneNode} to @param {string} kind */
 function link(from, to, kind) {
-  const way = Math.sign(to.box[0] - from.box[0]);
   const [[x1, y1], [x2, y2]] = [handle(from), handle(to)];
-  const [start, end] = [x1 + (way * from.box[2]) / 2, x2 - (way * to.box[2]) / 2];
-  const middle = (start + end) / 2;
+  // Between lanes that are one below the other, it bows out on the right.
+  const isBelow = Math.abs(x2 - x1) < (from.box[2] + to.box[2]) / 2;
+  const way = isBelow ? -1 : Math.sign(x2 - x1);
+  const start = x1 + ((isBelow ? 1 : way) * from.box[2]) / 2;
+  const end = x2 - (way * to.box[2]) / 2;
+  const middle = isBelow ? Math.max(start, end) + 40 : (start + end) / 2;
   const head = kind === "read" ? `m${-5 * way} -3.5l${5 * way} 3.5l${-5 * way} 3.5` : "";
   const path = document.createElementNS(SVG, "path");
   path.setAttribute("d", `M${start} ${y1}C${middle} ${y1} ${middle} ${y2} ${end} ${y2}${head}`);

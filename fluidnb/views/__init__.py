@@ -80,7 +80,7 @@ def is_notebook() -> bool:
 
 
 def show(subject: Program | Trace | Report) -> None:
-    """Display a program, a trace or a report from the middle of a cell; in a terminal, print it."""
+    """Display `subject`, a program, trace or report, as if it ended a cell; or else print it."""
     if is_notebook():
         view(subject)._ipython_display_()
     else:
@@ -94,7 +94,7 @@ def debug(
     tokens: Sequence[Any] | None = None,
     training: bool = True,
 ) -> Workbench:
-    """Trace, check and diagnose a loss, and show it all with one selection and one time cursor.
+    """Trace, check and diagnose `loss`, and show it all with one selection and one time cursor.
 
     `feed` holds the data, by name. `tokens` labels a loop's steps: one list of words, or one for
     each row of the batch. `training` is the mode of dropout and batch norm. End a cell with the

@@ -113,7 +113,7 @@ def heat_map(
         for r, c, words in labels
     ]
     image = _image(np.where(is_blank, _BLANK, cells), width="100%", height="100%")
-    plot, legend = image + "".join(marks) + over, _scale_key(scale, key)
+    plot, legend = image + "".join(marks) + over, _scale_key(scale, key) * bool(is_finite.any())
     if narrow:
         return titled(title, plot, height, footer=tag("svg", legend, x="100%", class_="loose"))
     return titled(title, plot, height, legend, limit=26)

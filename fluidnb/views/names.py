@@ -104,8 +104,9 @@ class Names:
         """A state that arrives in a tuple takes the name of its next or its final value."""
         for state, following, final in zip(loop.states, loop.next_states, loop.finals, strict=True):
             related = (state, users_own(following), final)
-            if known := [v.name for v in related if v.name in self._labels]:
-                self._labels.setdefault(state.name, self._labels[known[0]])
+            labels = (self._labels.get(v.name, "") for v in related)
+            if known := [*filter(str.isidentifier, labels)]:  # not a remark, such as "in place"
+                self._labels.setdefault(state.name, known[0])
         for op in loop.step.ops:  # with lengths, the step reads its arguments through these
             if op.definition is skip_padding:
                 for a, b in permutations((op.inputs[0].name, op.outputs[0].name)):

@@ -8,12 +8,12 @@ import keyword
 import math
 import re
 import unicodedata
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from itertools import count
 from typing import Any, NamedTuple
 
 import fluidnb as fl
-from fluidnb import ops
+from fluidnb import layers, ops
 from fluidnb.program import Error, Program, Source, Variable, atomic
 from fluidnb.program.dims import as_shape
 from fluidnb.program.errors import suggest
@@ -25,6 +25,8 @@ _DECLARATIONS = {
     "parameter": ("A trainable array", "w", "8, 32"),
 }
 _RESULT = "as"
+_LOOPS = (layers.rnn, layers.gru, layers.lstm)
+_LOOP_FIELDS = ("x", "size", "lengths", "bidirectional")
 
 
 class Incomplete(Error):
@@ -40,10 +42,10 @@ class Statement(NamedTuple):
 def functions() -> dict[str, tuple[str, Callable[..., Any]]]:
     """The ops on offer: how Python spells each, and the function."""
     found: dict[str, tuple[str, Callable[..., Any]]] = {
-        name: (f"fl.{name}", function)
-        for name, function in sorted(vars(ops).items())
-        if callable(function) and name in vars(fl) and function is vars(fl)[name]
+        name: (f"fl.{name}", function) for name, function in sorted(ops.PUBLIC.items())
     }
+    for loop in _LOOPS:
+        found[f"{loop.__name__} (loop)"] = (f"fl.layers.{loop.__name__}", loop)
     for name, definition in user_ops.items():
         found[f"{name} (yours)"] = (f"fl.registry.user_ops[{name!r}]", definition)
     return found | {"append_backward": ("fl.append_backward", fl.append_backward)}
@@ -75,9 +77,10 @@ def _field(name: str, hint: str, required: bool = False) -> dict[str, Any]:
 
 
 def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
-    return [
-        p for p in inspect.signature(function).parameters.values() if p.kind is not p.VAR_KEYWORD
-    ]
+    found = inspect.signature(function).parameters
+    if function in _LOOPS:
+        return [found[name] for name in _LOOP_FIELDS]
+    return [p for p in found.values() if p.kind is not p.VAR_KEYWORD]
 
 
 class _Discard(Exception):
@@ -110,7 +113,7 @@ class Recipe:
         @atomic
         def attempt() -> None:
             with self.program:
-                results = self._results(statement, statement.run(self.variables))
+                results = self._results(statement, statement.run(self.variables))[1]
             raise _Discard(", ".join(f"{name}: {v.type}" for name, v in results.items()))
 
         try:
@@ -128,29 +131,32 @@ class Recipe:
 
     @atomic
     def _run(self, statement: Statement) -> None:
-        block = self.program.blocks[0]
-        before = len(block.ops)
+        before = {*self.program.blocks[0].walk()}
         with self.program:
-            returned = statement.run(self.variables)
-        results = self._results(statement, returned)
-        for op in block.ops[before:]:
+            target, results = self._results(statement, statement.run(self.variables))
+        for op in {*self.program.blocks[0].walk()} - before:
             op.source = Source("the builder", len(self._lines) + 4)
         for name, variable in results.items():
             if variable.kind == "result":
                 variable.label = name
-        target = statement.target
-        if results and not isinstance(returned, Variable):
-            target = ", ".join(results) + "," * (len(results) == 1)
         self.variables |= results
         self._statements.append(statement)
         self._lines.append(f"{target} = {statement.call}")
 
-    def _results(self, statement: Statement, returned: Any) -> dict[str, Variable]:
-        if isinstance(returned, Variable):
-            return {statement.target: returned}
-        if not all(isinstance(item, Variable) for item in returned):
-            return {}  # the pairs of append_backward
-        return {self._free(f"{statement.target}_{i}"): v for i, v in enumerate(returned)}
+    def _results(self, statement: Statement, returned: Any) -> tuple[str, dict[str, Variable]]:
+        """The left side of the assignment, and the variables that it names."""
+        results: dict[str, Variable] = {}
+
+        def unpack(part: Any, stem: str) -> str:
+            if isinstance(part, Variable):
+                results[name := self._free(stem)] = part
+                return name
+            names = [unpack(item, f"{stem}_{i}") for i, item in enumerate(part)]
+            return f"({', '.join(names)}{',' * (len(names) == 1)})"
+
+        if statement.call.startswith("fl.append_backward("):
+            return statement.target, {}
+        return unpack(returned, statement.target).removeprefix("(").removesuffix(")"), results
 
     def _statement(self, what: str, fields: Mapping[str, str]) -> Statement:
         written = {name: str(text).strip() for name, text in fields.items() if str(text).strip()}
@@ -188,7 +194,11 @@ class Recipe:
 
         def run(variables: Mapping[str, Variable]) -> Any:
             named = {name: _evaluate(value, variables) for name, value in keywords.items()}
-            return function(*(_evaluate(value, variables) for value in arguments), **named)
+            given = [_evaluate(value, variables) for value in arguments]
+            if function in _LOOPS and isinstance(x := given[0], Variable):
+                for width in (*x.shape[-1:], given[1]):
+                    _require_small((4, width, given[1]))  # an LSTM's weights, for its four gates
+            return function(*given, **named)
 
         return Statement(target, f"{spelling}({', '.join(spelt)})", run)
 
@@ -199,9 +209,8 @@ class Recipe:
             raise Error(f"`{name}` is already in the program.", "Choose another name.")
         words = re.findall(r"[^\s,()\[\]\"'×]+", written.get("shape", ""))
         shape = tuple(int(w) if re.fullmatch(r"-?\d{1,18}", w) else w for w in words)
-        sizes = [size for size in as_shape(shape) if isinstance(size, int)]
-        if what == "parameter" and math.prod(sizes) > MAX_ELEMENTS:
-            raise Error(f"The builder makes parameters of at most {MAX_ELEMENTS:,} elements.")
+        if what == "parameter":
+            _require_small(as_shape(shape))
         options = {"dtype": written["dtype"]} if "dtype" in written else {}
         spelt = [repr(name), repr(shape), *(f"{key}={value!r}" for key, value in options.items())]
         call = f"fl.{what}({', '.join(spelt)})"
@@ -228,6 +237,11 @@ class Recipe:
         stem = stem if stem.isidentifier() and not keyword.iskeyword(stem) else f"_{stem}"
         taken = {"fl", "program", "__debug__", *self.variables}
         return next(n for i in count(1) if (n := stem + f"{i}" * (i > 1)) not in taken)
+
+
+def _require_small(shape: Iterable[object]) -> None:
+    if math.prod(size for size in shape if isinstance(size, int)) > MAX_ELEMENTS:
+        raise Error(f"The builder makes parameters of at most {MAX_ELEMENTS:,} elements.")
 
 
 def _evaluate(tree: ast.expr, variables: Mapping[str, Variable]) -> Any:

@@ -189,5 +189,6 @@ class Timeline:
         if weight not in self._shares:
             self._shares[weight] = self.trace.grad_by_step(weight, norms=True)[: self.length]
         norms = self._shares[weight]
+        is_finite = bool(np.isfinite(norms).all())
         title = f"{shorten(self.names(weight).rpartition('/')[2], 17)}@GRAD: steps' shares"
-        return charts.bars(title, norms, 44, f"≤ {number(charts.largest(norms))}")
+        return charts.bars(title, norms, 44, f"≤ {number(norms.max(initial=0))}" * is_finite)

@@ -177,12 +177,12 @@ class Comparer:
         if (comparison := self._compared.get(name)) is None:
             seconds = self._cost(name)
             return f"compare, about {seconds:.0f} s" if seconds > 1 else "compare", "note"
+        tone = "good" if np.equal(comparison.verdicts, Verdict.VERIFIED).any() else "warning"
         if comparison.wrong.any() or not np.isfinite(comparison.analytic).all():
             tone = "fault"
         elif max(map(charts.largest, (comparison.analytic, comparison.numeric))) < _ZERO:
-            return "zero", "good"  # a relative error would compare rounding with rounding
-        else:
-            tone = "good" if np.equal(comparison.verdicts, Verdict.VERIFIED).any() else "warning"
+            # A relative error would compare rounding with rounding.
+            return "about zero", "good" if tone == "good" else "note"
         return f"error {number(float(f'{comparison.error:.0e}'))}", tone
 
     def _comparisons(self, key: str) -> Sequence[Comparison]:

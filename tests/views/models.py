@@ -71,6 +71,24 @@ def lstm(steps=12, units=16, padded=True):
     return loss, feed | ({"lengths": [steps, steps * 2 // 3]} if padded else {})
 
 
+def nested():
+    with fl.Program():
+        x = fl.data("x", ("sentence", "word", "batch", 3))
+        w, u = fl.parameter("w", (3, 3)), fl.parameter("u", (3, 3))
+
+        def word(x_t, h):
+            h = fl.tanh(x_t + h @ w)
+            return h, h
+
+        def sentence(words, state):
+            _, summary = fl.recurrent(word, words, state)
+            return summary, fl.tanh(summary @ u)
+
+        _, last = fl.recurrent(sentence, x, fl.zeros(("batch", 3)))
+        loss = fl.sum(last * last)
+    return loss, {"x": normal(4, 7, 2, 3)}
+
+
 def unet(depth=3):
     with fl.Program():
         image = fl.data("image", ("batch", 1, 8, 8))

@@ -144,8 +144,25 @@ def test_heads_fold_by_their_shape_whatever_their_names():
 def test_scopes_stay_open_unless_the_picture_gets_too_wide(monkeypatch):
     loss, _ = models.attention(heads=2)
     assert titles(drawn(loss).scene, 0, "folded") == ["head0", "head1"]
-    monkeypatch.setattr(drawing, "MAX_WIDTH", 9999)
+    monkeypatch.setattr("fluidnb.views.graph.scene.MAX_WIDTH", 9999)
     assert titles(drawn(loss).scene, 0, "folded") == []
+
+
+def test_a_wide_and_low_graph_has_its_backward_graph_below_it():
+    with fl.Program():
+        x = fl.data("x", ("batch", 4))
+        acts = fl.tanh, fl.relu, fl.sin, fl.cos, fl.exp
+        loss = fl.sum(fl.stack([f(x @ fl.parameter(f"w{n}", (4, 3))) for n, f in enumerate(acts)]))
+    fl.optimizer.SGD().minimize(loss)
+    scene = Drawing(loss.program).scene
+    assert_tidy(scene)
+    assert node(scene, "cos_grad").x == node(scene, "cos").x and scene.width < 1350
+
+
+def test_a_lowered_loops_state_is_not_named_after_a_remark():
+    loss, feed = models.rnn(fl.sigmoid)
+    scene = Drawing(fl.Executor().lowered(loss.program, feed, [loss])).scene
+    assert [n.title for n in scene.nodes if n.subtitle == "↻ previous"] == ["last"]
 
 
 def test_a_program_with_no_structure_folds_into_runs():

@@ -1,4 +1,6 @@
 import gc
+import inspect
+import re
 import weakref
 
 import ipywidgets
@@ -37,9 +39,9 @@ def use_everything(bench, most=25):
     bench.close()
 
 
-@pytest.mark.parametrize("model", [models.lstm, models.penalty, models.branches, models.hostile])
-def test_the_workbench_takes_any_model(model):
-    use_everything(fl.debug(*model()))
+@pytest.mark.parametrize("name", ["lstm", "nested", "penalty", "branches", "hostile"])
+def test_the_workbench_takes_any_model(name):
+    use_everything(fl.debug(*getattr(models, name)()))
 
 
 @pytest.mark.parametrize("name", ["digits_cnn", "encoder_decoder"])
@@ -182,6 +184,20 @@ def test_the_builders_python_rebuilds_its_program():
     assert np.array_equal(space["_class"].value, view.program.var("class").value)
 
 
+def test_the_builder_adds_a_loop():
+    view = Builder()
+    view.add("data", name="x", shape="time, batch, 3")
+    with pytest.raises(fl.Error, match="at most 10,000,000"):
+        view.add("lstm (loop)", x="x", size="99999")
+    view.add("lstm (loop)", x="x", size="5", **{"as": "y"})
+    view.add("mean", x="y_1_0")
+    view.add("append_backward", loss="mean_out")
+    space = {}
+    exec(view.code, space)
+    assert "y_0, (y_1_0, y_1_1) = fl.layers.lstm(x, 5)" in view.code
+    assert str(space["program"]) == str(view.program) and len(view.program.blocks) == 3
+
+
 @pytest.mark.parametrize(
     ("what", "fields", "answer"),
     [
@@ -228,6 +244,29 @@ def test_selecting_in_another_loop_takes_the_stepper_there():
     assert len({words for _, words in bench.stepper._sheet["loops"]}) == 2
 
 
+def test_each_of_the_steppers_chips_reads_differently():
+    with fl.Program():
+        loss = fl.sum(fl.layers.gru(fl.data("x", ("time", "batch", 3)), 2)[0])
+    stations = Stepper(fl.trace(loss, {"x": models.normal(4, 2, 3)}))._sheet["stations"]
+    assert len({(station["label"], station["remark"]) for station in stations}) == len(stations)
+
+
+def test_the_cursor_goes_into_a_loop_inside_a_loop():
+    loss, feed = models.nested()
+    feed["x"][2, 5, 1] = np.nan
+    bench = fl.debug(loss, feed)
+    stepper = bench.stepper
+    stepper.first_nan()
+    assert (stepper.loop, bench.step, bench.inner_steps, stepper.row) == (1, 2, [5], 1)
+    assert "at step 2, inner step 5" in ask(bench.graph, "inspect", bench.selection, [2, 5])
+    bench.step = 1
+    values = np.frombuffer(ask(stepper, "series", "tanh_0")[0]).reshape(7, 3)
+    assert np.array_equal(values, bench.trace.value("tanh_0")[1, :, 1])
+    stepper.break_at(bench.trace.program.var("tanh_0"))
+    hits = [stepper.resume().steps for _ in range(8)]
+    assert hits == [*((0, t) for t in range(1, 7)), (1, 0), (1, 1)]
+
+
 def test_breakpoints_hit_in_the_order_of_the_run():
     view = Stepper(fl.trace(*models.rnn(steps=3)))
     view.break_at("tanh")
@@ -253,6 +292,37 @@ def test_a_slow_comparison_waits_to_be_asked_for(monkeypatch):
     assert not bench.check.report.compared and not ask(bench.check, "compare_next")
     bench.check.selection = "v"
     assert "48 of 48" in bench.check._plots
+
+
+def test_the_other_parameters_are_compared_once_the_view_is_seen(monkeypatch):
+    monkeypatch.setattr(fl.views.verdict, "_PROMPT_SECONDS", np.inf)
+    monkeypatch.setattr(fl.views.verdict, "_IDLE_SECONDS", np.inf)
+    with fl.Program():
+        x = fl.data("x", (4, 3))
+        y = x @ fl.parameter("w", (3, 3)) + fl.parameter("b", value=np.ones(3, "float32"))
+        loss = fl.sum(fl.tanh(y - fl.mean(y, axis=0)))
+    view = ReportView(fl.check_gradients(loss, {"x": models.normal(4, 3)}))
+    assert "bcompare" in words(view._subjects)
+    assert [ask(view, "compare_next"), ask(view, "compare_next")] == [True, False]
+    assert "babout zero" in words(view._subjects)
+
+
+def test_a_heat_map_has_numbers_only_where_they_fit():
+    def numbers(value):
+        chart = charts.heat_map("a", np.full((2, 4), value), 84, scale=9, narrow=True)
+        return texts(f'<svg xmlns="x">{chart.inside}</svg>').count(str(value))
+
+    assert (numbers(0.5), numbers(-0.00123)) == (8, 0)
+
+
+@pytest.mark.parametrize("name", fl.views.__all__)
+def test_help_explains_every_argument(name):
+    public = getattr(fl.views, name)
+    for member in (inspect.getattr_static(public, n) for n in dir(public) if n[0] != "_"):
+        if inspect.isfunction(member) and member.__module__.startswith("fluidnb"):
+            assert inspect.getdoc(member), member
+    arguments = inspect.signature(public).parameters.keys()
+    assert arguments <= {*re.findall(r"`(\w+)`", public.__doc__)}
 
 
 def test_a_saved_report_has_the_verdict_and_the_numbers():

@@ -11,7 +11,7 @@ _FILLS = {"forward": "#e3eefc", "backward": "#fdeedb", "optimize": "#e2f3ec"}
 
 
 def to_dot(program: Program) -> str:
-    """The whole graph as DOT text, with a cluster for each sub-block."""
+    """Every op of `program` as DOT text, with a cluster for each sub-block."""
     writer = _Writer(program)
     writer.block(writer.graph, program.blocks[0])
     writer.graph.edges(writer.edges)

@@ -20,7 +20,6 @@ from fluidnb.views.names import Names
 ATTEMPTS = ((110, 260), (60, 60), (16, 16))
 MAX_WORK, MAX_SECONDS = 25_000, 2.0  # for one attempt
 MAX_MATCHES = 50
-MAX_WIDTH = 1350  # what a notebook shows at a scale that can still be read
 
 
 class Drawing:
@@ -34,7 +33,7 @@ class Drawing:
         self._lanes = Lanes(Outline(program, ATTEMPTS[0][1]))
         self._overview: dict[str, bool] = {}
         self.scene = self._lay_out()
-        if self.scene.width > MAX_WIDTH:  # both graphs in view matter more than every layer's ops
+        if self.scene.is_too_wide:  # both graphs in view matter more than every layer's ops
             scopes = [item for item in self._lanes.outline.root.children if item.kind == "scope"]
             self._overview = {item.key: False for item in scopes if item.size > 3}
             if self._overview:

@@ -18,6 +18,7 @@ from fluidnb.views.names import Names
 from fluidnb.views.padding import is_plumbing
 
 TOP, MARGIN, LANE_GAP = 42.0, 14.0, 28.0
+MAX_WIDTH, MAX_HEIGHT = 1350, 900  # what a notebook shows at a scale that can still be read
 
 
 class Scene:
@@ -51,12 +52,18 @@ class Scene:
         )
         titles = [self._title(lane) for lane in lanes.order]
         self._lane_width = max(self._frames.width, *(text_width(t, 11) + 8 for t in titles))
+        self._lane_height = TOP + self._frames.height + MARGIN
+        across = len(titles) * (self._lane_width + LANE_GAP)
+        self.is_too_wide = across > MAX_WIDTH
+        # Wide and low lanes can be shown larger one below the other.
+        down = len(titles) * self._lane_height
+        self._is_stacked = self.is_too_wide and down / MAX_HEIGHT < 0.8 * across / MAX_WIDTH
         for index, lane in enumerate(lanes.order):
-            self.headings.append(Heading(titles[index], self._left(index), self._lane_width))
+            self.headings.append(Heading(titles[index], *self._corner(index), self._lane_width))
             self._place_nodes(index, lane)
             self._place_arrows(index, lane)
-        self.width = self._left(len(titles)) - LANE_GAP + MARGIN
-        self.height = TOP + self._frames.height + MARGIN
+        last = self.headings[-1]
+        self.width, self.height = last.left + last.width + MARGIN, last.top + self._lane_height
         self._place_updates()
         self.of_op = {op: node for node in self.nodes for op in node.ops}
 
@@ -135,15 +142,21 @@ class Scene:
         through = ", 2nd order" if len(lane) == 2 else f", order {len(lane)}" * (len(lane) > 2)
         return f"{arrow} backward of {shorten(self.names(lane[-1].loss), 20)}{through}"
 
-    def _left(self, index: int) -> float:
-        return MARGIN + index * (self._lane_width + LANE_GAP)
+    def _corner(self, index: int) -> Point:
+        if self._is_stacked:
+            return MARGIN, index * self._lane_height
+        return MARGIN + index * (self._lane_width + LANE_GAP), 0.0
+
+    def is_mirrored(self, index: int) -> bool:
+        return index % 2 == 1 and not self._is_stacked
 
     def _at(self, index: int, x: float, y: float) -> Point:
+        left, top = self._corner(index)
         x += (self._lane_width - self._frames.width) / 2
-        return self._left(index) + (self._lane_width - x if index % 2 else x), TOP + y
+        return left + (self._lane_width - x if self.is_mirrored(index) else x), top + TOP + y
 
     def _place_nodes(self, index: int, lane: Lane) -> None:
-        outwards = 1 if index % 2 else -1
+        outwards = 1 if self.is_mirrored(index) else -1
         first = len(self.nodes)
         for seat in self._seats:
             cell, box = seat.cells[index], self._frames.boxes[seat.item]
@@ -245,7 +258,7 @@ class Scene:
             if source:
                 route = [(source.x + source.width, source.centre[1]), (left, node.centre[1])]
                 self.arrows.append(Arrow("update", source, node, route))
-        self.headings.append(Heading("update", left, width))
+        self.headings.append(Heading("update", left, 0.0, width))
         self.width, self.height = left + width + MARGIN, max(self.height, free + MARGIN)
 
 

@@ -70,6 +70,7 @@ class Arrow(NamedTuple):
 class Heading(NamedTuple):
     text: str
     left: float
+    top: float
     width: float
 
 

@@ -23,14 +23,14 @@ def draw(scene: Scene, marks: Mapping[Node, Mark]) -> str:
     """The markup inside an <svg> of the scene's size."""
     numbers = {node: number for number, node in enumerate(scene.nodes)}
     headings = [
-        tag("path", d=f"M{left:.0f} 26h{width:.0f}", class_="rule")
-        + text(title, left + width / 2, 19, f"heading {_tone(scene, lane)}")
-        for lane, (title, left, width) in enumerate(scene.headings)
+        tag("path", d=f"M{left:.0f} {top + 26:.0f}h{width:.0f}", class_="rule")
+        + text(title, left + width / 2, top + 19, f"heading {_tone(scene, lane)}")
+        for lane, (title, left, top, width) in enumerate(scene.headings)
     ]
 
     def nodes(*styles: str) -> list[str]:
         return [
-            _node(node, numbers[node], _tone(scene, node.lane), marks.get(node))
+            _node(scene, node, numbers[node], marks.get(node))
             for node in scene.nodes
             if node.style in styles
         ]
@@ -60,7 +60,8 @@ def _tone(scene: Scene, lane: int) -> str:
     return ("forward", "backward", "higher")[min(len(scene.lanes.order[lane]), 2)]
 
 
-def _node(node: Node, number: int, tone: str, mark: Mark | None) -> str:
+def _node(scene: Scene, node: Node, number: int, mark: Mark | None) -> str:
+    tone, is_mirrored = _tone(scene, node.lane), scene.is_mirrored(node.lane)
     width, height = node.width, node.height
     radius = height / 2 if node.style in ("pill", "chip", "badge", "update") else 6.0
     outline: dict[str, object] = {"width": width, "height": height, "rx": radius}
@@ -73,7 +74,7 @@ def _node(node: Node, number: int, tone: str, mark: Mark | None) -> str:
     toggle = 12.0
     if node.is_open:
         start = TOGGLE_WIDTH + 6
-        if node.style == "frame" and node.lane % 2:  # the corner that edges avoid is mirrored too
+        if node.style == "frame" and is_mirrored:  # the corner that edges avoid is mirrored too
             parts.append(text(title, width - start, 16, "title end"))
             toggle = width - toggle
         else:
@@ -93,7 +94,7 @@ def _node(node: Node, number: int, tone: str, mark: Mark | None) -> str:
             tag("g", button, transform=f"translate({toggle:.1f} {level:.1f})", class_="toggle")
         )
     if mark and not node.is_covered:
-        parts.append(_tag(node, mark))
+        parts.append(_tag(node, mark, is_mirrored))
     if mark and node.is_covered:
         parts.append(tag("title", escape(f"{node.title}: {mark.words}")))
     elif (title, subtitle) != (node.title, node.subtitle):
@@ -107,10 +108,10 @@ def _node(node: Node, number: int, tone: str, mark: Mark | None) -> str:
     )
 
 
-def _tag(node: Node, mark: Mark) -> str:
+def _tag(node: Node, mark: Mark, is_mirrored: bool) -> str:
     """An overlay's words, on the corner that the node's badges leave free."""
     width = text_width(mark.words, 9) + 8
-    left = -8.0 if node.lane % 2 else node.width + 8 - width
+    left = -8.0 if is_mirrored else node.width + 8 - width
     label = tag("rect", x=left, y=-11, width=width, height=13, rx=3)
     return tag("g", label + text(mark.words, left + width / 2, -1.2), class_=f"tag {mark.style}")
 

@@ -13,7 +13,10 @@ from fluidnb.views.widgets.graph_view import Graph
 
 
 class Builder(Graph):
-    """Builds `program` step by step. `code` is Python that makes the same program."""
+    """A form that builds `program` step by step. `code` is Python that makes the same program.
+
+    `seed` is the program's, and `height` the most that the graph takes, in pixels.
+    """
 
     _held = (*Graph._held, "_recipe")
 
@@ -28,7 +31,11 @@ class Builder(Graph):
         self._changed()
 
     def add(self, what: str, /, **fields: str) -> None:
-        """Add "data", a "parameter", an op or "append_backward", with the form's fields as text."""
+        """Do what the form does: `add("data", name="x", shape="batch, 8")`, `add("tanh", x="x")`.
+
+        `what` is "data", "parameter", "append_backward" or an op in the form's list. `fields` are
+        its arguments as text; the one called "as" names the result.
+        """
         self._recipe.add(what, fields)
         self._changed()
 

@@ -23,8 +23,9 @@ MAX_LOSSES = 50
 class BackwardExplorer(Graph):
     """Plays the generation of a loss's backward pass. The program itself is never changed.
 
-    `position` is the number of decisions made. `loss`, `parameter_list` and `stop_gradient`
-    (flags by name) can be changed, and `code` is the Python that does the same for real.
+    `loss` and `parameter_list` are as for `append_backward`; `height` is the most that the graph
+    takes, in pixels. They are also traits, as are `stop_gradient` (flags by name) and `position`
+    (the number of decisions made). `code` is the Python that does the same to the real program.
     """
 
     _held = (*Graph._held, "_forward", "_trial", "_earlier")

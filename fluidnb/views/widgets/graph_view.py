@@ -44,7 +44,7 @@ class Graph(View):
         return page.to_page(self._drawing, self._inspector, self._plain_scene)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the view to a file that ends in .svg, .dot or .html."""
+        """Write the view to `path`, which ends in .svg, .dot or .html."""
         export.write(Path(path), self._answer_export)
 
     def _draw(self, program: Program, names: Names) -> None:

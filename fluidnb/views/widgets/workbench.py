@@ -30,7 +30,7 @@ class _Tabs(Element, ipywidgets.Tab):  # type: ignore[misc]
 
 
 class Workbench(Pictured, ipywidgets.VBox):  # type: ignore[misc]
-    """What `fl.debug` returns; it takes the same arguments.
+    """What `fl.debug` returns; see there for `loss`, `feed`, `tokens` and `training`.
 
     Its parts are `findings`, `graph`, `stepper` (None without a loop), `check` and `explorer`.
     They share the traits `selection`, `step` and `inner_steps`. `report` and `trace` are the data
