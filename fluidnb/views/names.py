@@ -19,7 +19,7 @@ from typing import TypeAlias
 
 from fluidnb.control_flow.loop import Loop, LoopDef
 from fluidnb.control_flow.padding import skip_padding
-from fluidnb.program import Operator, Program, Variable
+from fluidnb.program import Error, Operator, Program, Variable
 from fluidnb.program.source import user_frames
 from fluidnb.views.padding import users_own
 
@@ -34,6 +34,9 @@ class Names:
     """Labels by variable name, so that they hold for copies of the program too."""
 
     def __init__(self, program: Program) -> None:
+        if not isinstance(program, Program):  # every picture of a program starts here
+            kind = type(program).__name__
+            raise Error(f"Expected a program, but got {kind}.", "A variable has a `.program`.")
         self._labels: dict[str, str] = {}
         self._read_namespace(program)
         for block in program.blocks:

@@ -90,6 +90,7 @@ class Comparer:
         checked = sorted(check.ops, key=lambda one: (order.index(one.status), one.op in padding))
         self._ops = {one.op.outputs[0].name: one for one in checked}
         self._compared: dict[str, Comparison] = {}
+        self._plotted: dict[str, list[tuple[str, list[list[Chart]]]]] = {}
         with np.errstate(all="ignore"):
             run = partial(check.run.compute, [check.run.study.loss])
             self._run_seconds = min(timeit.repeat(run, number=1, repeat=2))
@@ -141,8 +142,7 @@ class Comparer:
 
     def plots_html(self, key: str) -> str:
         parts = []
-        for comparison in self._comparisons(key):
-            title, rows = self._heading(key, comparison), self._charts(comparison)
+        for title, rows in self._plots(key):
             parts.append(tag("p", prose(title), class_="fl-sentence"))
             parts += [tag("div", "".join(c.html() for c in row), class_="fl-row") for row in rows]
         return "".join(parts) or tag("p", "This op did not run on this feed.")
@@ -153,12 +153,10 @@ class Comparer:
             remark, tone = self._outcome(name)
             parts.append(text(f"{SIGNS[tone]} {shorten(name):<30} {remark}", 14, top, "said"))
             top += 16
-        for comparison in self._comparisons(key)[:1] if key else ():
-            parts.append(
-                text(shorten(self._heading(key or "", comparison), 105), 14, top + 10, "said")
-            )
+        for title, rows in self._plots(key)[:1] if key else ():
+            parts.append(text(shorten(title, 105), 14, top + 10, "said"))
             top += 20
-            for row in self._charts(comparison):
+            for row in rows:
                 pitch = 728 / len(row)
                 parts += [c.at(14 + n * pitch, top, pitch - 16) for n, c in enumerate(row)]
                 top += row[0].height + 6
@@ -184,6 +182,13 @@ class Comparer:
             # A relative error would compare rounding with rounding.
             return "about zero", "good" if tone == "good" else "note"
         return f"error {number(float(f'{comparison.error:.0e}'))}", tone
+
+    def _plots(self, key: str) -> list[tuple[str, list[list[Chart]]]]:
+        """Each comparison's heading, and its rows of charts. The last are kept for the picture."""
+        if key not in self._plotted:
+            found = self._comparisons(key)
+            self._plotted = {key: [(self._heading(key, one), self._charts(one)) for one in found]}
+        return self._plotted[key]
 
     def _comparisons(self, key: str) -> Sequence[Comparison]:
         if key in self._ops:

@@ -335,7 +335,19 @@ def test_a_saved_report_has_the_verdict_and_the_numbers():
     assert "48 of 48 elements probed, none wrong" in words(view._plots)
 
 
-@pytest.mark.parametrize("view", [GraphView, Stepper, ReportView, BackwardExplorer, fl.views.view])
-def test_a_view_refuses_what_it_cannot_draw(view):
+@pytest.mark.parametrize("name", sorted({*fl.views.__all__} - {"Builder", "show"}))
+def test_a_view_refuses_what_it_cannot_draw(name):
     with pytest.raises(fl.Error, match="but got int"):
-        view(3)
+        getattr(fl.views, name)(3)
+
+
+@pytest.mark.parametrize(("name", "value"), [("row", "a"), ("step", -1), ("variables", 3)])
+def test_a_bad_value_for_a_trait_is_our_error(name, value):
+    view = Stepper(fl.trace(*models.rnn()))
+    with pytest.raises(fl.Error, match=str(value)):
+        setattr(view, name, value)
+
+
+def test_tokens_may_be_time_major_like_the_feed():
+    view = Stepper(fl.trace(*models.rnn(steps=2)), tokens=np.arange(6).reshape(2, 3), row=1)
+    assert view._sheet["tokens"] == ["1", "4"]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import base64
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, ClassVar
 
@@ -31,8 +31,8 @@ def synced(trait: Any, **metadata: Any) -> Any:
     return trait.tag(sync=True, **metadata)
 
 
-class _Refusal(Error, traitlets.TraitError):
-    """traitlets takes back a batch of changes only for an error of its own kind."""
+class TraitError(Error, traitlets.TraitError):
+    """A bad value for a trait. traitlets takes back a batch of changes only for its own kind."""
 
 
 def validates(*names: str) -> Callable[[Callable[[Any, Any], Any]], Any]:
@@ -43,7 +43,7 @@ def validates(*names: str) -> Callable[[Callable[[Any, Any], Any]], Any]:
             try:
                 return check(self, proposal)
             except Error as error:
-                raise _Refusal(error.problem, error.remedy) from None
+                raise TraitError(error.problem, error.remedy) from None
 
         return traitlets.validate(*names)(checked)
 
@@ -70,6 +70,12 @@ class Pictured(Element):
 
     def _plain(self) -> str:
         return f"<{type(self).__name__}>"
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        try:
+            super().__setattr__(name, value)
+        except traitlets.TraitError as error:
+            raise error if isinstance(error, Error) else TraitError(str(error)) from None
 
     def __repr__(self) -> str:
         return f"<closed {type(self).__name__}>" if self._is_closed else self._plain()
@@ -191,6 +197,12 @@ class View(Pictured, anywidget.AnyWidget):
 
     def _answer_ping(self) -> bool:
         return True
+
+
+def listed(given: Any) -> list[Any]:
+    """A trait that takes several variables takes a single one too."""
+    is_one = isinstance(given, str | Variable) or not isinstance(given, Iterable)
+    return [given] if is_one else [*given]
 
 
 def in_words(error: Exception) -> str:

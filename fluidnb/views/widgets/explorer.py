@@ -14,7 +14,7 @@ from fluidnb.views.graph.svg import Mark
 from fluidnb.views.markup import button, count, prose, tag
 from fluidnb.views.names import Names
 from fluidnb.views.replay import Trial, forward_copy
-from fluidnb.views.widgets.base import synced, validates
+from fluidnb.views.widgets.base import listed, synced, validates
 from fluidnb.views.widgets.graph_view import Graph
 
 MAX_LOSSES = 50
@@ -69,9 +69,7 @@ class BackwardExplorer(Graph):
     def _valid_parameters(self, proposal: Any) -> list[str] | None:
         if (given := proposal["value"]) is None:
             return None
-        if isinstance(given, str | Variable) or not isinstance(given, Iterable):
-            given = [given]
-        return [self._forward_variable(item).name for item in given]
+        return [self._forward_variable(item).name for item in listed(given)]
 
     @validates("stop_gradient")
     def _valid_flags(self, proposal: Any) -> dict[str, bool]:
@@ -101,8 +99,8 @@ class BackwardExplorer(Graph):
             label = self._names.of(name)
             remark = f"  # {label}" * (label != name and label.isprintable())
             lines.append(f"program.var({name!r}).stop_gradient = {is_stopped}{remark}")
-        listed = "" if self.parameter_list is None else f", parameter_list={self.parameter_list!r}"
-        return "\n".join([*lines, f"pairs = program.append_backward({self.loss!r}{listed})"])
+        chosen = "" if self.parameter_list is None else f", parameter_list={self.parameter_list!r}"
+        return "\n".join([*lines, f"pairs = program.append_backward({self.loss!r}{chosen})"])
 
     def _changes(self) -> dict[str, dict[str, Operator]]:
         """The grad ops that the last change made appear and vanish, by their forward op."""
@@ -141,7 +139,7 @@ class BackwardExplorer(Graph):
 
     def _choices(self) -> dict[str, Any]:
         made = (v for op in self._forward.blocks[0].ops if op.role == "forward" for v in op.outputs)
-        scalars = [v.name for v in made if v.is_float and v.size == 1][-MAX_LOSSES:]
+        scalars = [v.name for v in made if v.is_float and {*v.shape} <= {1}][-MAX_LOSSES:]
         parameters = [v.name for v in self._forward.parameters]
         sentences = [
             f"{count(len(ops), 'grad op')} {change}: "

@@ -120,6 +120,8 @@ class GraphView(Graph):
     ) -> None:
         if not isinstance(source, Program | Variable | Trace):
             raise Error(f"GraphView draws a program or a trace, but got {type(source).__name__}.")
+        if not isinstance(report, Report | None):
+            raise Error(f"`report` is a check or a diagnosis, but got {type(report).__name__}.")
         self._trace = source if isinstance(source, Trace) else None
         self._report, self._overlays = report, Overlays(self._trace, report)
         self._require_overlay(overlay)

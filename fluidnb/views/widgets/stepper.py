@@ -13,10 +13,10 @@ from fluidnb.debugger.report import at_step
 from fluidnb.debugger.study import loops_around
 from fluidnb.debugger.tracing import Stop
 from fluidnb.program import Array, Error, Operator, Variable
-from fluidnb.views.markup import number, prose
+from fluidnb.views.markup import count, number, prose
 from fluidnb.views.names import Names
 from fluidnb.views.timeline import Timeline, loops_of
-from fluidnb.views.widgets.base import View, synced, validates
+from fluidnb.views.widgets.base import View, listed, synced, validates
 
 
 class Stepper(View):
@@ -30,7 +30,7 @@ class Stepper(View):
     `rescale` scales each step's gradients by their own peak.
     """
 
-    _held = (*View._held, "_trace", "_timeline", "_loops", "_tokens", "_breakpoint")
+    _held = (*View._held, "_trace", "_timeline", "_loops", "_tokens", "_breakpoint", "_charts")
 
     direction: str = synced(traitlets.Enum(["forward", "backward"], "backward"))
     loop: int = synced(traitlets.Int(0))
@@ -66,7 +66,7 @@ class Stepper(View):
 
     def to_svg(self) -> str:
         """The charts as SVG text."""
-        return self._timeline.picture(self._columns())
+        return self._timeline.picture(self._charts)
 
     def first_nan(self) -> Stop | None:
         """Move the cursor to the first NaN of the run or, if it has none, to the first Inf."""
@@ -153,23 +153,22 @@ class Stepper(View):
         return Timeline(self._trace, self._loops[self.loop], self._names, self._steps)
 
     def _words(self) -> list[str]:
-        words = self._tokens[min(self.row, len(self._tokens) - 1)]
-        length = self._timeline.length
+        tokens, length = self._tokens, self._timeline.length
+        if 1 < len(tokens) == length != self._timeline.rows:  # time-major, like the feed
+            words = [step[self.row] if self.row < len(step) else "" for step in tokens]
+        else:
+            words = tokens[0] if len(tokens) == 1 else next(iter(tokens[self.row :]), [])
         return [*words, *[""] * length][:length] if words and not self._timeline.outer else []
-
-    def _columns(self) -> Any:
-        settings = self.variables, self.row, self.weight, self._words(), self.rescale
-        return self._timeline.columns(*settings)
 
     @traitlets.observe("row", "variables", "weight", "rescale")
     def _redraw(self, _: object = None) -> None:
         if not self._is_drawn:
             return
         timeline = self._timeline
+        settings = self.variables, self.row, self.weight, self._words(), self.rescale
+        self._charts = timeline.columns(*settings)
         self._sheet = {
-            "columns": [
-                "".join(c.html(data_name=n) for n, c in column) for column in self._columns()
-            ],
+            "columns": ["".join(c.html(data_name=n) for n, c in column) for column in self._charts],
             "length": timeline.length,
             "outer": timeline.outer_lengths,
             "reverse": timeline.loop.reverse,
@@ -215,7 +214,7 @@ class Stepper(View):
     def _valid_variables(self, proposal: Any) -> list[str]:
         given, known = proposal["value"], self._timeline.variables
         by_label = {self._names(v): name for name, v in known.items()} | {n: n for n in known}
-        items = [given] if isinstance(given, str | Variable) else given
+        items = listed(given)
         names = [
             (isinstance(item, str) and by_label.get(item)) or self._name_of(item) for item in items
         ]
@@ -231,7 +230,7 @@ class Stepper(View):
         return name
 
     def _plain(self) -> str:
-        return str(self._trace)
+        return f"<Stepper: {count(self._timeline.length, 'step')}, loss {self._trace.loss:.6g}>"
 
     def _answer_series(self, name: str) -> tuple[dict[str, Any], list[bytes]]:
         """Every step of one variable at once, so that scrubbing never waits for Python."""
