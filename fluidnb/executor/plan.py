@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
 from functools import lru_cache, partial
 from typing import Any
 
@@ -29,7 +28,9 @@ from fluidnb.program.liveness import live_ops
 from fluidnb.registry.definition import Epoch
 from fluidnb.registry.rules import require_fresh
 
-_NOTHING = nullcontext()
+# NumPy copies broadcast operands into a buffer if their rows are shorter than it. Rows of this
+# many elements are quicker left where they are.
+_BUFFER = 1024
 
 
 def needed_ops(program: Program, variables: Sequence[Variable]) -> list[Operator]:
@@ -147,7 +148,10 @@ class Plan:
         settings = function.settings_for(fed.sizes, self._missing_size)
         counter = self.program.seed, self.program.runs if number is None else number
         try:
-            with np.errstate(all="ignore") if function.calls_numpy else _NOTHING:
+            if not function.calls_numpy:
+                return function.run(inputs, dict(fed.sizes), settings, counter, taps)
+            with np.errstate(all="ignore"):  # leaving it also restores the buffer's size
+                np.setbufsize(_BUFFER)
                 return function.run(inputs, dict(fed.sizes), settings, counter, taps)
         except LeaveToNumpy:
             raise

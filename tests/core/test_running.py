@@ -298,3 +298,11 @@ def test_fetches_that_would_mislead_are_refused():
     ]:
         with pytest.raises(fl.Error, match=cause):
             run(program, **arguments)
+
+
+def test_a_run_leaves_numpys_settings_as_they_were():
+    with fl.Program() as program:
+        y = fl.log(fl.parameter("w", value=np.zeros(3)))
+    before = np.geterr(), np.getbufsize()
+    fl.Executor().run(program, {}, [y])
+    assert (np.geterr(), np.getbufsize()) == before
