@@ -48,9 +48,9 @@ class Answer:
         """The answer itself, for an exercise such as `rank = 2`."""
         return self._ask("value")
 
-    def call(self, *arguments: object) -> Any:
-        """What the answer returns for copies of `arguments`. Arrays stay NumPy arrays."""
-        return self._ask("call", arguments=arguments)
+    def call(self, /, *arguments: object, **keywords: object) -> Any:
+        """What the answer returns for copies of these arguments. Arrays stay NumPy arrays."""
+        return self._ask("call", arguments=arguments, keywords=keywords)
 
     def run(
         self,

@@ -56,15 +56,17 @@ def expect_close(
 def expect_rule(
     answer: Answer,
     kernel: Callable[..., Array],
-    *samples: Array,
+    *samples: Any,
     only: int | None = None,
     overwritten: Collection[int] = (),
 ) -> None:
     """Require that the answer is the gradient rule, `rule(dy, y, *inputs)`, of `kernel(xp, ...)`.
 
-    `fl.check_op` judges it, with a random upstream gradient, and words the hint. `only` picks one
-    input's gradient. The rule must give the same with NaN for the inputs in `overwritten`.
+    `samples` holds an array for each input. `fl.check_op` judges the rule there, with a random
+    upstream gradient, and words the hint. `only` is the index of the one input to judge. The rule
+    must give the same with NaN for the inputs whose indices are in `overwritten`.
     """
+    samples = tuple(map(np.asarray, samples))
     op = OpDef(answer.name.removesuffix("_rule"), kernel, builtin=False, registered=False)
     judged = [i for i, x in enumerate(samples) if x.dtype.kind == "f" and only in (None, i)]
     failures: list[Wrong] = []
@@ -73,7 +75,7 @@ def expect_rule(
     def students(dy: Array, y: Array, *inputs: Array) -> list[Array]:
         key = b"".join(array.tobytes() for array in (dy, y, *inputs))
         if key not in asked:  # a question may be a round trip to another process
-            asked[key] = _gradients(answer.run(dy, y, *inputs), inputs, op.input_names, judged)
+            asked[key] = _gradients(answer.run(dy, y, *inputs), y, inputs, op.input_names, judged)
         return asked[key]
 
     def relay(xp: Any, dy: Array, y: Array, *inputs: Array, place: int) -> Array:
@@ -120,6 +122,7 @@ def expect_rule(
 
 def _gradients(
     returned: object,
+    y: Array,
     inputs: Sequence[Array],
     names: Sequence[str],
     judged: Sequence[int],
@@ -133,10 +136,19 @@ def _gradients(
     arrays = []
     for i in judged:
         what = f"The gradient for `{names[i]}`"
-        arrays.append(as_numbers(gradients[i], what))
+        arrays.append(_unbroadcast(as_numbers(gradients[i], what), y.shape, inputs[i].shape))
         _expect_shape(arrays[-1], inputs[i].shape, what)
         expect(np.isfinite(arrays[-1]).all(), f"{what} holds NaN or Inf.")
     return arrays
+
+
+def _unbroadcast(gradient: Array, output: tuple[int, ...], shape: tuple[int, ...]) -> Array:
+    """Sum over the axes that the op broadcast, as `append_backward` does for any rule."""
+    padded = (1,) * (len(output) - len(shape)) + shape
+    if gradient.shape != output or len(padded) != len(output):
+        return gradient
+    axes = tuple(axis for axis, size in enumerate(padded) if size != output[axis])
+    return gradient.sum(axes).reshape(shape) if {padded[a] for a in axes} == {1} else gradient
 
 
 def as_numbers(value: Any, what: str) -> Array:

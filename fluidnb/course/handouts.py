@@ -44,6 +44,8 @@ def write_if_absent(path: Path, content: bytes) -> bool:
     """Whatever is at `path` may be somebody's work, so it stays, and no half file gets there."""
     if os.path.lexists(path):
         return False
+    if path.parent.is_file():
+        raise FileError(f"`{path.parent}` is a file, and not a folder.", "Name another folder.")
     path.parent.mkdir(parents=True, exist_ok=True)
     atomic.write(path, content)
     return True

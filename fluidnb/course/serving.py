@@ -97,6 +97,8 @@ class _Graph:
     def evaluate(self, item: object) -> Any:
         if isinstance(item, tuple | list):
             return tuple(map(self.evaluate, item))
+        if isinstance(item, Mapping):
+            return {key: self.evaluate(value) for key, value in item.items()}
         if not isinstance(item, fl.Variable):
             return item
         return fl.Executor().run(self.program, self.feed, [item])[0]
@@ -129,7 +131,7 @@ def _diagnose(function: Callable[..., Any], **options: Any) -> object:
 
 _ACTIONS: dict[str, Callable[..., object]] = {
     "value": lambda value: value,
-    "call": lambda function, arguments: function(*arguments),
+    "call": lambda function, arguments, keywords: function(*arguments, **keywords),
     "run": _run,
     "gradients": _gradients,
     "diagnose": _diagnose,

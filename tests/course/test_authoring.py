@@ -3,6 +3,7 @@
 import inspect
 import json
 import xml.dom.minidom
+from functools import partial
 from pathlib import Path
 
 import nbformat
@@ -15,6 +16,7 @@ from hypothesis.extra.numpy import array_shapes, arrays
 import fluidnb as fl
 from fluidnb import cli, course
 from fluidnb.course import Lesson, Wrong, expect_close, handouts, wire
+from fluidnb.course.serving import serve
 from tests.course.support import Copy, grade
 
 CHECKS = """
@@ -159,6 +161,20 @@ def test_a_broken_criterion_is_not_put_down_to_the_student(test, words):
     lesson.criterion("f", 1, "Claim")(test)
     with pytest.raises(fl.Error, match=words):
         lesson.check("f", {"f": abs})
+
+
+def test_a_criterion_may_pass_keywords_and_lists_and_get_a_dict():
+    def answer(function):
+        return course.Answer("f", partial(serve, {"f": function}))
+
+    assert answer(lambda x, *, self: x + self).call(1, self=2) == 3
+    assert answer(lambda x: {"total": fl.sum(x)}).run(np.ones(3)) == {"total": 3}
+    course.expect_rule(answer(lambda dy, y, x: dy * y), lambda xp, x: xp.exp(x), [0.5, 1.0])
+
+
+def test_a_rule_may_leave_the_sum_over_broadcast_axes_to_the_backward_pass():
+    answer = course.Answer("f", partial(serve, {"f": lambda dy, y, a, b: (dy * b, dy * a)}))
+    course.expect_rule(answer, lambda xp, a, b: a * b, [[1.0], [2.0]], [3.0, 4.0, 5.0])
 
 
 def test_a_librarys_assertion_does_not_show_the_answer():
