@@ -340,6 +340,36 @@ def test_hooks_that_change_gradients_are_ops_and_others_are_not_called_again():
     assert len(seen) == 2
 
 
+class Mixer(nn.Linear):
+    def forward(self, a, scale, b, ids):
+        return super().forward(a * b * scale), None, ids + 1, a.exp()
+
+
+@pytest.mark.parametrize("names", [[], ["hook"], ["pre_hook"], ["hook", "pre_hook"]])
+def test_a_modules_backward_hooks(names):
+    model, seen = nn.ModuleList([nn.Linear(3, 3), Mixer(3, 3)]), []
+
+    def hook(module, dx, dy):
+        return dx[0] * dy[3].sin(), None, dx[2] + dy[0], None
+
+    def pre_hook(module, dy):
+        return dy[0].clamp(min=0), None, None, -dy[3]
+
+    def run(x):
+        h = model[0](x)
+        y, _, ids, z = model[1](h, 2.0, h, torch.arange(3))
+        return (y * z * ids).sin().sum()
+
+    model[1].register_full_backward_hook(lambda *gradients: seen.append(1))
+    hooks = [each for each in (hook, pre_hook) if each.__name__ in names]
+    for each in hooks:
+        getattr(model[1], f"register_full_backward_{each.__name__}")(each)
+    loss, feed = assert_like_eager(run, torch.randn(4, 3), parameters=model.named_parameters())
+    faults = [f for f in fl.check_gradients(loss, feed).findings if f.severity == "fault"]
+    assert {f.rule.line for f in faults} == {each.__code__.co_firstlineno for each in hooks}
+    assert len(seen) == 2
+
+
 class Masked(torch.autograd.Function):
     """Written for float32, with several outputs, and a backward that writes into its argument."""
 
@@ -411,9 +441,14 @@ def test_second_derivatives_and_training():
 
 def test_what_cannot_be_matched_is_said_and_no_report_is_ok():
     model = nn.Sequential(nn.Linear(2, 2), nn.Tanh())
-    model[1].register_full_backward_hook(lambda module, dx, dy: (dx[0] * 1.01,))
+
+    def run(x):
+        y = model(x)
+        y.grad_fn.register_hook(lambda dx, dy: (dx[0] * 1.01,))
+        return y.sum()
+
     with pytest.warns(RuntimeWarning, match=r"does not match PyTorch.*`0.weight`") as said:
-        loss, feed = fl.from_torch(lambda x: model(x).sum(), torch.randn(3, 2))
+        loss, feed = fl.from_torch(run, torch.randn(3, 2))
     assert said.pop(RuntimeWarning).filename == __file__
     for report in (fl.check_gradients(loss, feed), fl.diagnose(loss, feed)):
         assert not report.ok and "does not match PyTorch" in str(report)
@@ -570,6 +605,20 @@ def test_a_custom_function_that_runs_a_module(are_passed, slip):
     np.testing.assert_allclose(gradient, model[1].weight.grad, 1e-5)
     nn.init.zeros_(model[1].weight)
     assert np.array_equal(fl.trace(loss, feed).grad("1.weight"), gradient)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda h: h[:1].std(0), "correction=0"),
+        (lambda h: F.cross_entropy(h, torch.full((2,), -100)), "ignore_index"),
+        (lambda h: h[h > 99].mean(), "no elements"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:std")
+def test_a_nan_of_pytorchs_own_making_has_its_cause(spoil, cause):
+    w = nn.Parameter(torch.ones(2, 2))
+    assert cause in fl.diagnose(*capture(lambda: spoil(w).sum())).findings[0].message
 
 
 def test_a_random_backward_leaves_the_generator_alone():

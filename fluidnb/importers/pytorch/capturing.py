@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from dataclasses import replace
-from functools import partial, reduce
+from functools import reduce
 from typing import Any
 
 import torch
@@ -17,10 +17,11 @@ from fluidnb.importers.pytorch import naming
 from fluidnb.importers.pytorch.building import Builder
 from fluidnb.importers.pytorch.comparing import Eager, compare
 from fluidnb.importers.pytorch.filling import with_fills_joined
+from fluidnb.importers.pytorch.hooks import watching_tensors
 from fluidnb.importers.pytorch.places import Places
 from fluidnb.importers.pytorch.preserving import Preserver
 from fluidnb.importers.pytorch.recording import Recorder
-from fluidnb.importers.pytorch.tape import Hooks, Leaf, Value
+from fluidnb.importers.pytorch.tape import Leaf, Value
 from fluidnb.importers.pytorch.tensors import is_dense, to_array
 from fluidnb.importers.pytorch.tracking import Tracker
 from fluidnb.program import Array, Error, Program, Variable
@@ -44,11 +45,12 @@ def _capture(
     failure = None
     with torch.inference_mode(False), torch.enable_grad(), Preserver() as preserver:
         tracker = Tracker(places, preserver)
+        recorder = Recorder(tracker, preserver)
         for _, item in around:
             if isinstance(item, torch.nn.Module):
                 preserver.module(item)
         given = {tracker.take_argument(x) for _, x in arguments if is_dense(x)}
-        with _uncompiled(), Recorder(tracker, preserver).active():
+        with _uncompiled(), recorder.active():
             try:
                 loss = _as_loss(fn(*args, **kwargs))
             except Exception as cause:  # PyTorch often raises on a NaN: find where that was made
@@ -62,6 +64,8 @@ def _capture(
                 for parameter in module.parameters(recurse=False):
                     tracker.value_of(parameter)
         eager = _differentiate(loss, tracker)
+    for hooks in recorder.module_hooks.values():
+        hooks.settle()
 
     # The modules are as they were again, so a buffer that the run replaced still has its name.
     def name_of(item: object) -> str | None:
@@ -149,7 +153,7 @@ def _differentiate(loss: Tensor, tracker: Tracker) -> Eager:
             if leaf.tensor.is_leaf:
                 leaf.tensor.grad = None
         try:
-            with _noting_hooks([*tracker.hooked.values()]):
+            with watching_tensors(tracker.hooked.values()):
                 found = torch.autograd.grad(
                     loss, [leaf.tensor for leaf in wanted], allow_unused=True
                 )
@@ -162,27 +166,6 @@ def _differentiate(loss: Tensor, tracker: Tracker) -> Eager:
                 given = [part for part in parts if part is not None]
                 eager.gradients[leaf] = reduce(torch.add, given) if given else None
     return eager
-
-
-@contextmanager
-def _noting_hooks(hooked: Sequence[Hooks]) -> Iterator[None]:
-    """Find the hooks that change a gradient. One that only looks is not called again."""
-
-    def watched(owner: Hooks, hook: Callable[[Tensor], Any], gradient: Tensor | None) -> Any:
-        version = None if gradient is None else gradient._version
-        result = hook(gradient)  # type: ignore[arg-type]
-        if result is not None or (gradient is not None and gradient._version != version):
-            owner.value.hooks.append((hook, owner.place))
-        return result
-
-    before = [dict(owner.table) for owner in hooked]
-    try:
-        for owner, hooks in zip(hooked, before, strict=True):
-            owner.table.update({key: partial(watched, owner, hook) for key, hook in hooks.items()})
-        yield
-    finally:
-        for owner, hooks in zip(hooked, before, strict=True):
-            owner.table.update(hooks)
 
 
 def _unused(parameter: Tensor) -> Leaf:

@@ -71,7 +71,7 @@ def compare(
             "The model magnifies rounding errors that much, so both results are equally good."
             if is_rounding
             else "The cause may be code that is not repeatable, a write through `.numpy()`, a "
-            "module's backward hook, work in another thread, or a chaotic RNN."
+            "hook on a `grad_fn`, work in another thread, or a chaotic RNN."
         )
         problem = f"The captured program does not match PyTorch: the {what} differs by {gap:.2g}"
         _warn(loss, f"{problem} of its size. {reason}", not is_rounding)

@@ -60,6 +60,33 @@ LIKE = {
     "cross_entropy": "softmax_cross_entropy",
     "binary_cross_entropy_with_logits": "sigmoid_cross_entropy",
 }
+# Why a call that has no such op may make a NaN, forward or backward.
+CAUSES = {
+    **dict.fromkeys(
+        _words("std var std_mean var_mean"),
+        "Over one element it divides by n - 1 = 0: pass `correction=0`. Over equal elements a "
+        "standard deviation has no slope: use `(var + 1e-5).sqrt()`.",
+    ),
+    **dict.fromkeys(
+        _words("cross_entropy nll_loss"),
+        "If every label is `ignore_index`, its mean is 0 / 0: skip that batch, or sum. Otherwise "
+        "the score of a right class is -inf.",
+    ),
+    **dict.fromkeys(
+        _words("linalg_eigh linalg_eig linalg_svd svd"),
+        "The gradient divides by the gaps between the eigenvalues or singular values, and two are "
+        "equal. Use the values alone, or add a little noise to the matrix.",
+    ),
+    **dict.fromkeys(
+        _words("multi_head_attention_forward scaled_dot_product_attention"),
+        "A query may attend to no key, as in a row that is all padding. Leave one key unmasked, "
+        "or drop that row.",
+    ),
+    "ctc_loss": "A target is too long for its input. Drop it, or pass `zero_infinity=True`.",
+    "kl_div": "A target probability is 0, where the slope is infinite. Detach the target, or pass "
+    "its logarithm with `log_target=True`.",
+    "mean": "If it averages no elements, as after a mask that picks none, that is 0 / 0.",
+}
 # The debugger's advice, in PyTorch's words.
 WORDING = {
     **{f"fl.{name}": f"F.{name}" for name in _words("softplus log_softmax logsigmoid leaky_relu")},

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -15,8 +15,10 @@ from torch import Tensor
 
 from fluidnb.debugger.foreign import ForeignOpDef
 from fluidnb.importers.pytorch import meanings
+from fluidnb.importers.pytorch.hooks import with_rule
 from fluidnb.importers.pytorch.preserving import leaving_no_mark
 from fluidnb.importers.pytorch.replaying import Computation, Replay, Slot, in_float64, pulled_back
+from fluidnb.importers.pytorch.tape import Hook
 from fluidnb.importers.pytorch.tensors import to_array, to_tensor
 from fluidnb.program import Array, Attrs, RunError, Type, Variable
 from fluidnb.program.source import user_line
@@ -37,6 +39,7 @@ class TorchOp:
     input_names: Sequence[str] = ()
     like: str = ""
     pointwise: bool = False
+    cause: str = ""  # why it may make a NaN
     blamed: Any = None  # the user's function that computes the gradient
 
     @cached_property
@@ -55,6 +58,7 @@ class TorchOp:
             pointwise=self.pointwise,
             is_custom=self.blamed is not None,
             wording=meanings.WORDING,
+            cause=self.cause,
         )
         definition.input_names = [*self.input_names]
         return definition
@@ -142,7 +146,8 @@ def op_of(replay: Replay, outputs: list[Type], kept: list[int], flows: list[int]
         results = replay(tensors, wide)
         return [results[i] for i in kept]
 
-    labels = {x.index: name for name, x in replay.named_arguments.items() if type(x) is Slot}
+    named = reversed(replay.named_arguments.items())  # one tensor may be query, key and value
+    labels = {x.index: name for name, x in named if type(x) is Slot}
     names = [labels.get(i, f"input{i}") for i in range(len(replay.specs))]
     op = TorchOp(replay.name, compute, [spec.type for spec in replay.specs], outputs, flows, names)
     if replay.custom is not None:
@@ -151,6 +156,7 @@ def op_of(replay: Replay, outputs: list[Type], kept: list[int], flows: list[int]
     else:
         name = replay.name.removesuffix("_")
         op.like = meanings.LIKE.get(name, "") if flows else "stop_gradient"
+        op.cause = meanings.CAUSES.get(name, "")
         is_real = not any(spec.dtype.is_complex for spec in replay.specs)
         op.pointwise = (
             is_real and len(outputs) == 1 and _broadcasts(op) and meanings.is_pointwise(name)
@@ -198,23 +204,12 @@ def passing(name: str, type: Type, *, stops: bool) -> TorchOp:
     return TorchOp(name, lambda x, wide: [*x], [type], [type], flows, ["input"], like, True)
 
 
-class _Hooked(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, hook: Callable[[Tensor], Any]) -> Tensor:
-        ctx.hook = hook
-        return x.clone()
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> Any:
-        changed = ctx.hook(gradients[0])
-        return gradients[0] if changed is None else changed, None
-
-
-def hook_op(hook: Callable[[Tensor], Any], type: Type) -> TorchOp:
-    """The identity, with a gradient hook for its rule."""
+def hook_op(hook: Hook, type: Type) -> TorchOp:
+    """The identity, with a tensor's gradient hook for its rule."""
+    function = with_rule(torch.clone, lambda dy: dy if (new := hook(dy)) is None else new, hook)
 
     def compute(tensors: Sequence[Tensor], wide: bool) -> list[Tensor]:
-        return [_Hooked.apply(tensors[0], hook)]  # type: ignore[no-untyped-call]
+        return [function.apply(tensors[0])]
 
     return TorchOp("register_hook", compute, [type], [type], [0], ["tensor"], blamed=hook)
 

@@ -16,8 +16,10 @@ import torch
 from torch import Tensor
 from torch.autograd.function import _SingleLevelFunction
 from torch.overrides import TorchFunctionMode
+from torch.utils.hooks import BackwardHook
 
 from fluidnb.importers.pytorch import meanings
+from fluidnb.importers.pytorch.hooks import ModuleHooks
 from fluidnb.importers.pytorch.preserving import Preserver
 from fluidnb.importers.pytorch.replaying import Draw, Replay, Slot
 from fluidnb.importers.pytorch.tape import Call, Value
@@ -45,6 +47,7 @@ class Recorder(TorchFunctionMode):
     def __init__(self, tracker: Tracker, preserver: Preserver) -> None:
         super().__init__()
         self._tracker, self._preserver = tracker, preserver
+        self.module_hooks: dict[BackwardHook, ModuleHooks] = {}
         self._thread = threading.current_thread()
         self._is_inside = False  # a call is being recorded, and those that it makes are part of it
         self._reached: dict[int, _Operand] | None = None  # by the custom Function now running
@@ -67,6 +70,10 @@ class Recorder(TorchFunctionMode):
             for owner, name, handler in wrapped:
                 method = self._intercepting(getattr(owner, name), handler)
                 stack.enter_context(mock.patch.object(owner, name, method))
+            for side in ("input", "output"):
+                name = f"setup_{side}_hook"
+                method = self._noting_hooks(getattr(BackwardHook, name), side)
+                stack.enter_context(mock.patch.object(BackwardHook, name, method))
             stack.enter_context(self)
             yield
 
@@ -86,6 +93,18 @@ class Recorder(TorchFunctionMode):
             if not self._is_listening:
                 return original(owner, *args, **kwargs)
             return self._as_one_call(handler, partial(original, owner), args, kwargs)
+
+        return method
+
+    def _noting_hooks(self, original: Any, side: str) -> Callable[..., Any]:
+        def method(runner: BackwardHook, tensors: Any) -> Any:
+            count = len(self._tracker.calls)
+            result = original(runner, tensors)
+            if self._is_listening and len(self._tracker.calls) > count:
+                if runner not in self.module_hooks:
+                    self.module_hooks[runner] = ModuleHooks(runner)
+                self.module_hooks[runner].calls[side] = self._tracker.calls[-1]
+            return result
 
         return method
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 from torch import Tensor
 
@@ -15,6 +15,8 @@ from fluidnb.program import Array
 if TYPE_CHECKING:
     from fluidnb.importers.pytorch.replaying import Replay
 
+Hook: TypeAlias = Callable[..., Any]
+
 
 @dataclass(eq=False)
 class Value:
@@ -24,7 +26,7 @@ class Value:
     requires_grad: bool
     is_side_effect: bool = False  # it was written, not returned
     # The hooks that change its gradient, and where they were registered.
-    hooks: list[tuple[Callable[[Tensor], Any], Place]] = field(default_factory=list)
+    hooks: list[tuple[Hook, Place]] = field(default_factory=list)
 
     @property
     def spec(self) -> Spec:
@@ -35,7 +37,7 @@ class Hooks(NamedTuple):
     """A tensor's table of gradient hooks."""
 
     value: Value
-    table: dict[int, Callable[[Tensor], Any]]
+    table: dict[int, Hook]
     place: Place
 
 
