@@ -12,6 +12,7 @@ from fluidnb.backward import append_backward
 from fluidnb.ops.shapes import require_flag, require_number
 from fluidnb.program import Attrs, Error, GradientError, Operator, ShapeError, Variable, atomic
 from fluidnb.program.declare import state
+from fluidnb.program.journal import collector_paused
 from fluidnb.program.source import user_line
 from fluidnb.registry import OpDef, composite
 from fluidnb.registry.kernels import freeze
@@ -161,6 +162,7 @@ class Optimizer:
                 require_number(field.name, value, 0, 1e30)
 
     @atomic
+    @collector_paused()
     def minimize(
         self,
         loss: Variable,

@@ -21,8 +21,9 @@ def settle_states(block: Block, following: Sequence[Variable]) -> None:
     unsettled = {state: new for state, new in pairs if state.weak and new.is_float}
     # Widening one state can widen another's next value, so narrowing comes last.
     while widened := [s for s, new in unsettled.items() if not new.weak and new.dtype >= s.dtype]:
-        for state in widened:
-            _Widening(state, unsettled.pop(state).dtype)
+        dtype = min(unsettled[state].dtype for state in widened)
+        _Widening(block, [s for s in widened if unsettled[s].dtype == dtype], dtype)
+        unsettled = {state: new for state, new in unsettled.items() if state.weak}
     for place, state in enumerate(block.inputs):
         if state in unsettled and unsettled[state].dtype < state.dtype:
             _narrow(block, place, unsettled[state].dtype)
@@ -37,13 +38,14 @@ def _narrow(block: Block, place: int, dtype: DType) -> None:
 
 
 class _Widening:
-    """Promotes where a state was rounded to meet a narrower input, and all that follows from it."""
+    """Promotes where states were rounded to meet a narrower input, and all that follows."""
 
-    def __init__(self, state: Variable, dtype: DType) -> None:
+    def __init__(self, block: Block, states: Sequence[Variable], dtype: DType) -> None:
         self.dtype = dtype
         self.before: dict[Variable, DType] = {}  # the dtype that each promoted variable had
-        self._promote(state)
-        self._block(state.block)
+        for state in states:
+            self._promote(state)
+        self._block(block)
 
     def _promote(self, variable: Variable) -> None:
         if variable.is_float and variable.dtype <= self.dtype:

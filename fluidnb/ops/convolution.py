@@ -27,6 +27,8 @@ from fluidnb.program import Shape, ShapeError, Size, Variable
 from fluidnb.program.dims import smaller
 from fluidnb.registry import composite
 
+MAX_TAPS = 16_384  # each is an op
+
 
 def pair(name: str, value: Any, low: int = 1) -> tuple[int, int]:
     """An attribute given once, or for the height and the width."""
@@ -82,6 +84,11 @@ def _borders(padding: Any, spans: list[int], strides: tuple[int, int]) -> list[t
 def _windows(x: Variable, size: Any, stride: Any, padding: Any, dilation: Any = 1) -> _Windows:
     require_rank(x, "An image", "batch", "channels", "height", "width")
     sizes, dilations = pair("size", size), pair("dilation", dilation)
+    if math.prod(sizes) > MAX_TAPS:
+        raise ShapeError(
+            f"A window has at most {MAX_TAPS:,} elements, but its size is {sizes}.",
+            "To pool a whole image, write `x.mean((2, 3))` or `x.max((2, 3))`.",
+        )
     strides = pair("stride", stride)
     spans = [d * (k - 1) + 1 for k, d in zip(sizes, dilations, strict=True)]
     borders = _borders(padding, spans, strides)

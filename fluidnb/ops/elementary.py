@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fluidnb import ops
-from fluidnb.ops.shapes import numbers, require_count, require_number
+from fluidnb.ops.shapes import numbers, require_count
 from fluidnb.ops.ufuncs import binary, unary
 from fluidnb.registry import composite
 
@@ -132,7 +132,7 @@ rint = unary("rint", "The nearest whole number; a tie goes to the even one.", di
 @composite(promote="to_float", differentiable=False)
 def round(xp: Any, x: Any, decimals: int = 0) -> Any:
     """x, rounded to a number of decimals; a tie goes to the even digit."""
-    require_number("decimals", require_count("decimals", decimals, -30), high=30)
+    require_count("decimals", decimals, -30, 30)
     scale = 10.0 ** math.fabs(decimals)
     if decimals < 0:
         return xp.rint(x / scale) * scale

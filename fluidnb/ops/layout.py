@@ -310,7 +310,7 @@ def split(x: Any, indices_or_sections: Any, axis: int = 0) -> list[Variable]:
     axis = axis_of(axis, x.ndim)
     size = x.shape[axis]
     if isinstance(indices_or_sections, Integral):
-        count = require_count("sections", indices_or_sections)
+        count = require_count("sections", indices_or_sections, 1, 100_000)
         if isinstance(size, int) and size % count:
             raise ShapeError(
                 f"split cannot cut axis {axis}, of size {size}, into {count} equal pieces.",

@@ -82,7 +82,7 @@ def outer(xp: Any, a: Any, b: Any) -> Any:
 def tensordot(xp: Any, a: Any, b: Any, axes: Any = 2) -> Any:
     """The sum of products over a's last and b's first `axes`, or over two lists of axes"""
     if not isinstance(axes, tuple):
-        axes = [*range(-require_count("axes", axes, 0), 0)], [*range(axes)]
+        axes = [*range(-require_count("axes", axes, 0, a.ndim), 0)], [*range(axes)]
     if len(axes) != 2:
         raise ShapeError(f"`axes` is a number, or a list of axes for each side, but got {axes}.")
     ours, theirs = axes_of(axes[0], a.ndim), axes_of(axes[1], b.ndim)

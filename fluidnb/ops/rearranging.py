@@ -192,6 +192,6 @@ def roll(xp: Any, x: Any, *, shift: Any, axis: Any = None) -> Any:
 def diff(xp: Any, x: Any, n: int = 1, axis: int = -1) -> Any:
     """The differences between neighbours along an axis, taken n times"""
     before = [ALL] * axis_of(axis, x.ndim)
-    for _ in range(require_count("n", n, 0)):
+    for _ in range(require_count("n", n, 0, 64)):
         x = x[(*before, slice(1, None))] - x[(*before, slice(-1))]
     return x

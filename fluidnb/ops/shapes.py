@@ -151,9 +151,9 @@ def require_number(
     raise ShapeError(f"`{name}` must be {wanted}, but got {value!r}.")
 
 
-def require_count(name: str, value: Any, low: float = 1) -> int:
-    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < low:
-        limit = f", at least {low}" * (low > -math.inf)
+def require_count(name: str, value: Any, low: float = 1, high: float = math.inf) -> int:
+    if not isinstance(value, Integral) or isinstance(value, bool) or not low <= int(value) <= high:
+        limit = f", at least {low}" * (low > -math.inf) + f", at most {high:,}" * (high < math.inf)
         raise ShapeError(f"`{name}` must be a whole number{limit}, but got {value!r}.")
     return int(value)
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from fluidnb.program.block import Block, Operator
+from fluidnb.program.journal import collector_paused
 from fluidnb.program.passes import BackwardPass, Contribution, Decision
 from fluidnb.program.program import Program
 from fluidnb.program.variable import Variable, Variables
@@ -75,6 +76,7 @@ def copy_program(program: Program, ops: Iterable[Operator] | None = None) -> Cop
     return copier
 
 
+@collector_paused()
 def duplicate(program: Program) -> Program:
     """A copy that stands alone, with its own parameters and its own record of each pass."""
     copier = copy_program(program)

@@ -14,6 +14,7 @@ from fluidnb.program.errors import ShapeError
 
 MAX_RANK = 64  # NumPy's limit
 MAX_EXPRESSION = 20_000  # characters; an expression can double with each op that derives it
+MAX_NESTING = 32  # of quotients and minima in an expression
 
 
 def _arithmetic(
@@ -39,9 +40,10 @@ def _scalar_op(name: str, operands: tuple[Any, ...], **options: Any) -> Any:
         return hooks.op(name)(*operands, **options)
 
 
-def _add(a: Size, b: Size) -> Size:
-    total = Counter(terms_of(a))
-    total.update(terms_of(b))
+def _add(a: Size, b: Size, times: int = 1) -> Size:
+    total = dict(terms_of(a))
+    for factors, n in terms_of(b).items():
+        total[factors] = total.get(factors, 0) + times * n
     return from_terms(total)
 
 
@@ -55,13 +57,14 @@ def _multiply(a: Size, b: Size) -> Size:
 
 
 def _subtract(a: Size, b: Size) -> Size:
-    return _add(a, _multiply(b, -1))
+    return _add(a, b, -1)
 
 
-def _require_short(length: int) -> None:
-    if length > MAX_EXPRESSION:
+def _require_short(length: int, nesting: int = 0) -> None:
+    if length > MAX_EXPRESSION or nesting > MAX_NESTING:
         raise ShapeError(
-            f"A size is derived by a formula of over {MAX_EXPRESSION:,} characters, the limit.",
+            f"A size is derived by a formula past the limit of {MAX_EXPRESSION:,} characters, or "
+            f"of {MAX_NESTING} quotients and minima inside each other.",
             "Declare the axis with a number in place of a name.",
         )
 
@@ -95,13 +98,16 @@ class Dim(str):
 
     terms: Terms
     call: tuple[str, Size, Size] | None
+    nesting: int
     home: Callable[[], Any] | None = None  # a weak reference to the program that declared a name
 
     def __new__(
         cls, text: str, terms: Terms | None = None, call: tuple[str, Size, Size] | None = None
     ) -> Dim:
-        _require_short(len(text))
         self = super().__new__(cls, text)
+        parts = call[1:] if call else [f for factors in terms or () for f in factors]
+        self.nesting = bool(call) + max((p.nesting for p in parts if type(p) is Dim), default=0)
+        _require_short(len(text), self.nesting)
         self.terms = terms or {(self,): 1}
         self.call = call
         return self
@@ -194,19 +200,32 @@ def smaller(a: Size, b: Size) -> Size:
         if all(n <= 0 for n in gap.values()):
             return a
     for size, bound in ((a, b), (b, a)):
-        if isinstance(bound, int) and bound >= 0 and (trimmed := _as_trimmed(size)):
-            whole, cut = trimmed  # without this, each `x[1:]` of a chain doubles the formula
-            return smaller(whole, cut + bound) - smaller(whole, cut)
+        if isinstance(bound, int) and (simpler := _capped(size, bound)) is not None:
+            return simpler
     return _call("min", *sorted((a, b), key=str, reverse=True))
 
 
-def _as_trimmed(size: Size) -> tuple[Size, int] | None:
-    """(whole, cut), if the size is `whole - min(whole, cut)`."""
+def _capped(size: Size, bound: int) -> Size | None:
+    """`min(size, bound)` with no minimum in a minimum, or a chain of slices doubles the formula."""
     for factors, n in terms_of(size).items():
-        if n == -1 and len(factors) == 1 and (call := factors[0].call) and call[0] == "min":
-            for whole, cut in (call[1:], call[:0:-1]):
-                if isinstance(cut, int) and whole == size + factors[0]:
-                    return whole, cut
+        if len(factors) != 1 or not (call := factors[0].call) or call[0] != "min":
+            continue
+        whole, cut = call[:0:-1] if isinstance(call[1], int) else call[1:]
+        rest = _add(size, factors[0], -n)
+        if not isinstance(cut, int):
+            continue
+        if (n, rest) == (1, 0):  # x[:cut]
+            return smaller(whole, min(cut, bound))
+        if (n, rest) == (-1, whole) and bound >= 0:  # x[cut:]
+            return smaller(whole, cut + bound) - smaller(whole, cut)
+        if (
+            n > 0
+            and rest == whole
+            and cut == bound == 1
+            and isinstance(whole, Dim)
+            and whole.is_name
+        ):
+            return factors[0]  # x, with its last row added to it some times
     return None
 
 

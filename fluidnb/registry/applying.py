@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from fluidnb.program import Attrs, Dim, Error, Program, ShapeError, Type, Variable, atomic, hooks
@@ -88,12 +89,22 @@ def infer(
     return found, multiple
 
 
+def accepted(rule: Callable[..., Any], attrs: Attrs) -> Attrs:
+    """The attributes that a rule asks for; it need not list those it ignores."""
+    if not attrs:
+        return attrs
+    parameters = inspect.signature(rule).parameters
+    if any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+        return attrs
+    return {name: value for name, value in attrs.items() if name in parameters}
+
+
 def _ask_shape_rule(
     definition: OpDef, inputs: Sequence[Variable], attrs: Attrs, program: Program
 ) -> tuple[list[Type], bool]:
     assert definition.shape_rule is not None
     try:
-        result = definition.shape_rule(*inputs, **attrs)
+        result = definition.shape_rule(*inputs, **accepted(definition.shape_rule, attrs))
         multiple = isinstance(result, list) and not any(isinstance(s, int | Dim) for s in result)
         types = [
             item if isinstance(item, Type) else Type(item, adopted_float(inputs, program))

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import itertools
+import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from math import prod
 from typing import TYPE_CHECKING, Any
 
@@ -31,6 +34,8 @@ if TYPE_CHECKING:
 
 Sizes = dict[str, int]
 
+_PATIENCE = 0.5  # seconds
+
 
 @dataclass
 class Probe:
@@ -55,14 +60,18 @@ def probe(definition: OpDef, inputs: Sequence[Variable], attrs: Attrs, dtype: DT
     names = [*dict.fromkeys(names_in((*(v.shape for v in inputs), *attrs.values())))]
     result = Probe()
 
-    def run(sizes: Sizes, seed: int) -> list[Array]:
+    # A kernel with a shape rule may need particular values, and so may never end on the samples.
+    patience = None if definition.shape_rule is None else _PATIENCE
+
+    def run(sizes: Sizes, seed: int, fill: float | None, seconds: float | None) -> list[Array]:
         assert definition.kernel is not None
         random = np.random.default_rng(seed)
-        samples = [_sample(v, sizes, random, repeats=seed == 1) for v in inputs]
-        result.samples.append([sample.copy() for sample in samples])
+        samples = [_sample(v, sizes, random, fill) for v in inputs]
+        kept = [sample.copy() for sample in samples]
         settings = {name: evaluate(value, sizes) for name, value in attrs.items()}
         with Scratch(), np.errstate(all="ignore"):
-            outputs = definition.kernel(np, *samples, **settings)
+            outputs = _within(seconds, partial(definition.kernel, np, *samples, **settings))
+        result.samples.append(kept)
         result.multiple = isinstance(outputs, tuple | list)
         if any(isinstance(o, Variable) for o in (outputs if result.multiple else [outputs])):
             raise AttributeError("it returned a graph variable; compute with `xp`, not `fl`")
@@ -71,12 +80,20 @@ def probe(definition: OpDef, inputs: Sequence[Variable], attrs: Attrs, dtype: DT
             for output in (outputs if result.multiple else [outputs])
         ]
 
+    def run_on_repeats(sizes: Sizes) -> list[Array]:
+        """Equal, negative values expose shapes that depend on them; not every kernel takes them."""
+        try:
+            return run(sizes, 1, -0.25, _PATIENCE)
+        except Exception:
+            return run(sizes, 1, 0.25, patience)
+
     try:
         for seed, start in enumerate((6, 8, 13) if names else (6, 8)):
             sizes: Sizes = {name: start + (seed + 1) * i for i, name in enumerate(names)}
-            result.runs.append((sizes, run(sizes, seed)))
+            found = run_on_repeats(sizes) if seed == 1 else run(sizes, seed, None, patience)
+            result.runs.append((sizes, found))
         sizes, first = result.runs[0]
-        pairs = zip(first, run(sizes, 0), strict=True)
+        pairs = zip(first, run(sizes, 0, None, patience), strict=True)
         result.deterministic = all(np.array_equal(a, b, equal_nan=True) for a, b in pairs)
         for index, array in enumerate(first):
             axes = zip(*(arrays[index].shape for _, arrays in result.runs), strict=True)
@@ -94,17 +111,35 @@ def probe(definition: OpDef, inputs: Sequence[Variable], attrs: Attrs, dtype: DT
     return result
 
 
-def _sample(variable: Variable, sizes: Sizes, random: np.random.Generator, repeats: bool) -> Any:
-    """Values that most kernels accept; `repeats` exposes shapes that depend on the values."""
-    if variable.kind == "constant":
-        return variable.value
-    shape = evaluate(variable.shape, sizes)
-    if not variable.is_float:
-        return np.full(shape, not repeats and variable.dtype.kind == "b", variable.dtype)
-    values = np.full(shape, -0.25) if repeats else random.uniform(0.1, 0.9, shape)
+def _within(seconds: float | None, function: Callable[[], Any]) -> Any:
+    """Call a function, and stop its Python code once it has run for so long."""
+    if seconds is None:
+        return function()
+    before, end = sys.gettrace(), time.thread_time() + seconds
+
+    def check(*_: object) -> Any:
+        if time.thread_time() > end:
+            raise TimeoutError(f"it did not end within {seconds} s")
+        return check
+
+    try:
+        sys.settrace(check)
+        return function()
+    finally:
+        sys.settrace(before)
+
+
+def _sample(v: Variable, sizes: Sizes, random: np.random.Generator, fill: float | None) -> Any:
+    """Values that most kernels accept, or `fill` everywhere."""
+    if v.kind == "constant":
+        return v.value
+    shape = evaluate(v.shape, sizes)
+    if not v.is_float:
+        return np.full(shape, fill is None and v.dtype.kind == "b", v.dtype)
+    values = random.uniform(0.1, 0.9, shape) if fill is None else np.full(shape, fill)
     if len(shape) > 1 and shape[-1] == shape[-2]:  # positive definite, for solves and factors
         values = (values + values.swapaxes(-1, -2)) / (2 * shape[-1] + 2) + np.eye(shape[-1])
-    return np.asarray(values, variable.dtype)
+    return np.asarray(values, v.dtype)
 
 
 def _formula(

@@ -1,7 +1,6 @@
 """Gradient rules: which one is in force, what it traces to, and whether it has changed."""
 
 import hashlib
-import inspect
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -28,6 +27,7 @@ from fluidnb.program.liveness import live_ops
 from fluidnb.program.passes import RuleUse
 from fluidnb.program.source import definition_line, is_ours
 from fluidnb.program.types import FLOAT32
+from fluidnb.registry.applying import accepted
 from fluidnb.registry.definition import Function, OpDef, require_callable
 from fluidnb.registry.kernels import scratch_for
 from fluidnb.registry.operands import as_variable
@@ -107,7 +107,7 @@ def trace_rule(
         x = [block.add_input(name, type) for name, type in zip(names, inputs, strict=False)]
         arguments = (tuple(dy), tuple(y)) if multiple else (dy[0], y[0])
         try:
-            result = rule(*arguments, *x, **_accepted(rule, attrs))
+            result = rule(*arguments, *x, **accepted(rule, attrs))
             several = isinstance(result, tuple | list)
             found = list(result) if several else [result] * (len(x) if result is None else 1)
             gradients = [g if g is None else as_variable(g, scratch) for g in found]
@@ -135,16 +135,6 @@ def describe_rule(definition: OpDef, rule: Function | None) -> str:
     line = rule_line(rule)
     place = f" ({line.place}, line {line.line})" if line else ""
     return f"The gradient rule of `{definition.type}`{place}"
-
-
-def _accepted(rule: Function, attrs: Attrs) -> Attrs:
-    """The attributes that a rule asks for; it need not list those it ignores."""
-    if not attrs:
-        return attrs
-    parameters = inspect.signature(rule).parameters
-    if any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
-        return attrs
-    return {name: value for name, value in attrs.items() if name in parameters}
 
 
 def _attr_word(value: Any) -> str:

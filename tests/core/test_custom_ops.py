@@ -451,3 +451,15 @@ def test_a_saved_copy_still_knows_that_its_gradient_is_stale(program, tmp_path):
     cube.gradient(lambda dy, y, x: dy)
     with refused("has changed"):
         run(fl.load(tmp_path / "twin").var(update.name))
+
+
+@pytest.mark.parametrize("shape", [None, lambda a: a.shape])
+def test_a_kernel_that_never_ends_on_negative_samples(program, shape):
+    @fl.op(shape=shape)
+    def newton(xp, a, tolerance=1e-6):
+        root = xp.ones_like(a)
+        while xp.abs(root * root - a).max() > tolerance:
+            root = (root + a / root) / 2
+        return root
+
+    assert run(newton(fl.data("a", ("n",))), {"a": [4, 9]}) == pytest.approx([2, 3])

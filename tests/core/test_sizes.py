@@ -148,3 +148,23 @@ def test_sizes_that_cannot_be_found(program):
         run(fl.zeros(x.shape[0] // x.shape[1]), feed)
     with refused("divided by 0"):
         x.shape[0] // 0
+
+
+@pytest.mark.parametrize(
+    "step", [lambda x: x[:5], lambda x: x[1:], lambda x: np.concatenate([x, x[-1:]])]
+)
+@pytest.mark.parametrize("count", [0, 1, 300])
+def test_a_chain_of_slices_keeps_a_short_formula(program, step, count):
+    x, array = fl.data("x", ("time",)), np.arange(count)
+    feed = {"x": array}
+    for _ in range(100):
+        x, array = step(x), step(array)
+    assert len(x.shape[0]) < 30
+    assert run(fl.zeros(x.shape), feed).shape == array.shape
+
+
+def test_a_formula_that_nests_too_deep_is_refused(program):
+    x = fl.data("x", ("time",))
+    with refused("32 quotients"):
+        for _ in range(2000):
+            x = x[::2]
