@@ -59,7 +59,9 @@ def __getattr__(name: str) -> object:
     """The views load on first use, with the widget libraries that they need."""
     if name in ("views", "debug"):
         return _hooks.views() if name == "views" else _hooks.views().debug
-    raise AttributeError(f"module 'fluidnb' has no attribute {name!r}")
+    raise AttributeError(
+        f"module 'fluidnb' has no attribute {name!r}. {_hooks.spelling(name)}".strip()
+    )
 
 
 def __dir__() -> list[str]:

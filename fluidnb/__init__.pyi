@@ -58,6 +58,7 @@ def any(x: Any, axis: Any = None, keepdims: Any = False) -> Variable: 'Whether a
 def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Variable: 'Numbers from start, a step apart, up to but not including stop.\n\nAlone, `start` is the stop. Whole ends may be named sizes.\n\ndtype: Such as "float32" or "int64". Without it, floats adopt the dtype that they meet.'
 def arccos(x: Any) -> Variable: 'The inverse cosine'
 def arcsin(x: Any) -> Variable: 'The inverse sine'
+def arcsinh(x: Any) -> Variable: 'The inverse hyperbolic sine'
 def arctan(x: Any) -> Variable: 'The inverse tangent'
 def arctan2(a: Any, b: Any) -> Variable: 'The angle of the point (b, a)'
 def arctanh(x: Any) -> Variable: 'The inverse hyperbolic tangent'
@@ -87,7 +88,7 @@ def conv2d_transpose(x: Any, weight: Any, bias: Any = None, stride: Any = 1, pad
 def cos(x: Any) -> Variable: 'The cosine'
 def cosh(x: Any) -> Variable: 'The hyperbolic cosine'
 def cosine_similarity(a: Any, b: Any, axis: Any = -1, epsilon: Any = 1e-08) -> Variable: 'The cosine of the angle between vectors along an axis; 0 if either is zero\n\naxis: Counted from 0, or from the end if negative. Reductions also take a tuple or None.\nepsilon: A small number that keeps the divisor away from 0.'
-def cross_entropy(probabilities: Any, labels: Any, axis: Any = -1) -> Variable: '-log(probabilities[label]), as in Fluid. From logits, softmax_cross_entropy is safer.\n\nlabels: Integer classes, with the shape of the scores less their axis of classes.\naxis: Counted from 0, or from the end if negative. Reductions also take a tuple or None.'
+def cross_entropy(probabilities: Any, labels: Any, axis: Any = -1) -> Variable: "-log(probabilities[label]), as in Fluid. PyTorch's is softmax_cross_entropy.\n\nlabels: Integer classes, with the shape of the scores less their axis of classes.\naxis: Counted from 0, or from the end if negative. Reductions also take a tuple or None."
 def cumprod(x: Any, axis: Any = None) -> Variable: 'Running products along an axis, or over the flattened array\n\naxis: Counted from 0, or from the end if negative. Reductions also take a tuple or None.'
 def cumsum(x: Any, axis: Any = None) -> Variable: 'Running sums along an axis, or over the flattened array\n\naxis: Counted from 0, or from the end if negative. Reductions also take a tuple or None.'
 def det(a: Any) -> Variable: 'The determinant of a square matrix, or of each in a stack'

@@ -144,10 +144,19 @@ class Optimizer:
             raise Error(f"{cls.__name__} has no `{name}`.", f"It takes {', '.join(known)}.")
         return super().__new__(cls)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self):
+            raise Error(
+                f"`{name}` is fixed: an update that `minimize` has added would not see the change.",
+                "Minimise with a new optimizer, which goes on from the same state. To vary "
+                'the rate, make it data: `fl.data("rate", ())`.',
+            )
+        super().__setattr__(name, value)
+
     def __post_init__(self) -> None:
         for field in fields(self):
             if isinstance(value := getattr(self, field.name), np.generic):
-                setattr(self, field.name, value := value.item())
+                vars(self)[field.name] = value = value.item()
             if isinstance(value, Variable) and field.name == "learning_rate":
                 if value.shape or not value.is_float:
                     raise ShapeError("A learning rate is a float scalar.", offenders=[value])
@@ -191,15 +200,19 @@ class Optimizer:
         rate = settings.pop("learning_rate")
         fed = isinstance(rate, Variable)
         settings |= {"optimizer": self.op.type, "learning_rate": rate.name if fed else rate}
-        for op in program.blocks[0].ops:
-            same = op.definition is ops.update and freeze(op.attrs) == freeze(settings)
+        updates = [op for op in program.blocks[0].ops if op.definition is ops.update]
+        for op in updates:
+            same = freeze(op.attrs) == freeze(settings)
             if same and _gradients_behind(op) == {g for _, g in pairs}:
                 return op.outputs[0]
+        source = user_line()
+        for op in [op for op in updates if source.repeats(op.source)][-1:]:
+            program.free_name(op.outputs[0])
         with program.building(role="optimize", scope=()):
             old, new = self._steps([w for w, _ in pairs], self._clipped([g for _, g in pairs]))
             block = program.blocks[0]
             update = block.add_variable("update", loss.type)
-            block.append(ops.update, [loss, *old, *new], [update], settings, user_line())
+            block.append(ops.update, [loss, *old, *new], [update], settings, source)
         return update
 
     def _clipped(self, gradients: Sequence[Variable]) -> Sequence[Variable]:

@@ -91,6 +91,11 @@ def generate(loss: Variable, targets: Sequence[Variable], stops: Stops) -> Backw
             _retire_if_stale(earlier)
     record = BackwardPass(loss, reach, path, program.current_block, user_line())
     if path:
+        # When a cell runs again with another loss, `w@GRAD` must not mean the old one's gradient.
+        repeated = (p for p in reversed(program.passes) if record.source.repeats(p.source))
+        if (last := next(repeated, None)) is not None and not last.superseded:
+            for gradient in last.gradients.values():
+                program.free_name(gradient)
         with program:
             sweep = Sweep(record, stops)
             forward = [op for block in reversed(visible) for op in block.ops]

@@ -25,7 +25,7 @@ from fluidnb.program.errors import called
 from fluidnb.program.program import program_of
 from fluidnb.program.source import user_line
 from fluidnb.registry import OpDef
-from fluidnb.registry.applying import assume_large
+from fluidnb.registry.applying import assume_alike, assume_large
 from fluidnb.registry.operands import as_variable
 
 MAX_ITERATIONS = 100_000
@@ -52,6 +52,8 @@ def recurrent(
     program = program_of([*leaves(inputs), *leaves(initial_states), lengths], "recurrent")
     with program:
         sequences = [as_variable(v, program) for v in leaves(inputs)]
+        if len({v.shape[:1] for v in sequences}) > 1:
+            sequences = assume_alike(sequences)
         if len({v.shape[:1] for v in sequences}) > 1:
             sequences = [assume_large(v) for v in sequences]
         length = _common_length(sequences)

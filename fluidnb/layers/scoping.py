@@ -8,7 +8,6 @@ from fluidnb.ops.shapes import variables
 from fluidnb.program import ShapeError, Variable
 from fluidnb.program.declare import Initializer, parameter
 from fluidnb.program.errors import suggest
-from fluidnb.registry import builtin_ops
 
 Activation: TypeAlias = str | Callable[[Variable], Variable] | None
 
@@ -55,10 +54,10 @@ def width(x: Variable, kind: str, axis: int = -1) -> int:
 def activated(x: Variable, act: Activation) -> Variable:
     if act is None:
         return x
-    function = builtin_ops.get(act) if isinstance(act, str) else act
+    function = ops.PUBLIC.get(act) if isinstance(act, str) else act
     if not callable(function):
         raise ShapeError(
             f'`act` is a function or the name of an op, such as "relu", but got {act!r}.',
-            suggest(act, builtin_ops),
+            suggest(act, ops.PUBLIC),
         )
     return ops.constant(function(x))

@@ -222,6 +222,18 @@ def _(dy: Any, y: Any, x: Any) -> Any:
 
 
 @composite(promote="to_float")
+def arcsinh(xp: Any, x: Any) -> Any:
+    """The inverse hyperbolic sine"""
+    size = xp.abs(x)
+    return xp.sign(x) * xp.log1p(size + size / (1 / size + xp.sqrt(1 + 1 / (x * x))))
+
+
+@arcsinh.gradient
+def _(dy: Any, y: Any, x: Any) -> Any:
+    return dy / cosh(y)
+
+
+@composite(promote="to_float")
 def arctanh(xp: Any, x: Any) -> Any:
     """The inverse hyperbolic tangent"""
     return 0.5 * (xp.log1p(x) - xp.log1p(-x))

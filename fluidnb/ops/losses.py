@@ -94,7 +94,7 @@ def nll_loss(
 
 @composite()
 def cross_entropy(xp: Any, probabilities: Any, labels: Any, axis: int = -1) -> Any:
-    """-log(probabilities[label]), as in Fluid. From logits, softmax_cross_entropy is safer."""
+    """-log(probabilities[label]), as in Fluid. PyTorch's is softmax_cross_entropy."""
     _require_labels(probabilities, labels, axis)
     if labels.is_float:
         unused = (labels == 0) & (probabilities == 0)

@@ -81,7 +81,8 @@ def duplicate(program: Program) -> Program:
     """A copy that stands alone, with its own parameters and its own record of each pass."""
     copier = copy_program(program)
     copies: dict[Any, Any] = {program.blocks[0]: copier.program.blocks[0]}
-    copies |= {**copier.blocks, **copier.ops, **copier.variables}
+    for table in (copier.blocks, copier.ops, copier.variables):
+        copies.update(table)
 
     def copied(value: Any) -> Any:
         if isinstance(value, Variable | Operator | Block):

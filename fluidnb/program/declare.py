@@ -68,6 +68,10 @@ def parameter(
                 f"The parameter `{name}` needs a shape or a value.",
                 f'Write `fl.parameter("{name}", (rows, columns))`, or pass `value=`.',
             )
+        if isinstance(shape, np.ndarray) and (shape.dtype.kind == "f" or shape.ndim > 1):
+            raise ShapeError(
+                f"The parameter `{name}` got an array as its shape.", "Pass it as `value=`."
+            )
         value = _initial_value(program, name, _fixed(name, shape), initializer)
     elif dtype is None and hasattr(value, "dtype"):
         given = as_array(value, f"The value of `{name}`").dtype
@@ -104,10 +108,12 @@ def _initial_value(
     key = int.from_bytes(hashlib.sha256(name.encode()).digest()[:8])
     try:
         return initializer(np.random.default_rng([program.seed, key]), shape)
-    except (MemoryError, TypeError, ValueError) as cause:
+    except (MemoryError, TypeError, ValueError, Error) as cause:
+        problem = cause.problem if isinstance(cause, Error) else cause
         raise ShapeError(
-            f"`{name}`, of shape {show_shape(shape)}, cannot be initialised: {cause}",
-            "Check its sizes. An initializer is called as `initializer(random, shape)`.",
+            f"`{name}`, of shape {show_shape(shape)}, cannot be initialised: {problem}",
+            "Check its sizes. An initializer is called as `initializer(random, shape)`; pass one "
+            "such as `fl.initializers.zeros` or `fl.initializers.normal(0.1)`.",
         ) from cause
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from math import prod
 from numbers import Integral
 from typing import Any, TypeAlias
@@ -255,6 +255,19 @@ def when_large(size: Size) -> Size:
     if function == "min" and len(signs) == 1:
         return b if signs.pop() else a
     return rebuild_call(function, a, b)
+
+
+def may_agree(a: Dim, b: Dim) -> bool:
+    """Whether two formulas are equal on a range of sizes, as `2 * (h // 2)` and `h` are."""
+    names = {*names_in(a)}
+    if names != {*names_in(b)} or not (a.nesting or b.nesting):
+        return False
+    agreed = set()
+    for value in (2, 3, 5, 6, 7, *(2**power for power in range(2, 12))):
+        with suppress(ShapeError):  # a division by 0
+            left, right = evaluate((a, b), dict.fromkeys(names, value))
+            agreed |= {left} & {right}
+    return len(agreed - {0, 1}) > 1
 
 
 def names_in(value: object) -> Iterator[Dim]:

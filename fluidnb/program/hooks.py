@@ -18,6 +18,24 @@ views: Callable[[], ModuleType]  # a function, because drawing libraries load on
 open_programs: ContextVar[tuple[Any, ...]] = ContextVar("open programs", default=())
 _methods: list[Any] = []
 
+_SPELLINGS = {
+    "backward": "fl.append_backward(loss)",
+    "grad": "fl.gradients(loss, [x])",
+    "detach": "fl.stop_gradient(x)",
+    "requires_grad": "x.stop_gradient",
+    "view": "x.reshape(shape)",
+    "permute": "x.transpose(axes)",
+    "unsqueeze": "fl.expand_dims(x, axis)",
+    "float": 'x.astype("float32")',
+    "dim": "x.ndim",
+    "mse_loss": "fl.mean(fl.squared_error(prediction, target))",
+    **dict.fromkeys(("cat", "concat"), "fl.concatenate(arrays, axis)"),
+    **dict.fromkeys(("array", "asarray", "tensor"), "fl.constant(value)"),
+    **dict.fromkeys(("random", "randn"), "fl.random_normal(shape)"),
+    "nn": "fl.layers",
+    "optim": "fl.optimizer",
+}
+
 
 def install(
     library: ModuleType, backward: Callable[..., Any], load_views: Callable[[], ModuleType]
@@ -39,6 +57,12 @@ def op(name: str) -> Any:
             "Write it with fluidnb's ops, or define an op for it with @fl.op.",
         )
     return function
+
+
+def spelling(name: str) -> str:
+    """How to write what PyTorch or NumPy calls `name`; empty if there is no such thing."""
+    ours = _SPELLINGS.get(name) or (name in ops.PUBLIC and f"fl.{name}(x)")
+    return f"Write `{ours}`." if ours else ""
 
 
 def as_method(name: str) -> Callable[..., Any]:

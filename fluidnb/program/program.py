@@ -199,6 +199,10 @@ class Program:
         variable.name = name
         self.register(variable)
 
+    def free_name(self, variable: Variable) -> None:
+        """Give a variable a suffix, so that a newer one can have its name."""
+        self.rename(variable, f"{variable.name}#{self.count(variable.name + '#') + 2}")
+
     def _restore_name(self, variable: Variable, name: str) -> None:
         variable.name = name
         self.variables[name] = variable

@@ -32,6 +32,10 @@ class Source(NamedTuple):
         cell = shell and shell.compile.format_code_name(self.file)
         return f"cell {cell[1].strip('In[]')}" if cell else PurePath(self.file).name
 
+    def repeats(self, earlier: "Source") -> bool:
+        """Whether this is the same line, in a cell that has been run again."""
+        return self.code is not earlier.code and self.text == earlier.text != ""
+
     def __str__(self) -> str:
         return f"{self.place}, line {self.line}" + (f": {self.text}" if self.text else "")
 

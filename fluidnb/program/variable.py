@@ -140,12 +140,9 @@ class Variable:
         if scoped != self.name:
             earlier = program.variables.get(scoped)
             # When a cell runs again, fetching by this name must give what it has made now.
-            if (
-                earlier is not None
-                and earlier.kind == "result"
-                and earlier.block is self.block is program.blocks[0]
-            ):
-                program.rename(earlier, f"{scoped}#{program.count(scoped + '#') + 2}")
+            top = program.blocks[0]
+            if earlier is not None and earlier.op and earlier.block is self.block is top:
+                program.free_name(earlier)
             program.rename(self, scoped)
         program.assign(self, "label", name)
         return self
@@ -262,6 +259,11 @@ class Variable:
             f"Variables cannot be assigned into: backward may still need `{called(self)}`.",
             "Build a new variable with fl.where or fl.concatenate, or set a parameter's `.value`.",
         )
+
+    if not TYPE_CHECKING:  # or a type checker would accept any attribute
+
+        def __getattr__(self, name: str) -> NoReturn:
+            raise AttributeError(f"A variable has no `{name}`. {hooks.spelling(name)}".strip())
 
     def __repr__(self) -> str:
         return f"<{self.name}: {self.type}>"

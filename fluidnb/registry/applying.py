@@ -4,10 +4,22 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from fluidnb.program import Attrs, Dim, Error, Program, ShapeError, Type, Variable, atomic, hooks
-from fluidnb.program.dims import as_size, when_large
+from fluidnb.program import (
+    Attrs,
+    Dim,
+    Error,
+    Program,
+    Shape,
+    ShapeError,
+    Type,
+    Variable,
+    atomic,
+    hooks,
+)
+from fluidnb.program.dims import as_size, may_agree, when_large
 from fluidnb.program.program import program_of
 from fluidnb.program.source import definition_line, user_line
 from fluidnb.program.types import as_dtype
@@ -26,14 +38,7 @@ def apply(definition: OpDef, operands: Sequence[Any], attrs: Attrs) -> Any:
     if program.intercept is not None:
         return program.intercept(definition, inputs, attrs)
     try:
-        try:
-            types, multiple = infer(definition, inputs, attrs, program)
-        except ShapeError:
-            # `x[:2]` has min(batch, 2) rows. Where only 2 will do, the run checks that it has.
-            if all(when_large(size) == size for v in inputs for size in v.shape):
-                raise
-            inputs = [assume_large(v) for v in inputs]
-            types, multiple = infer(definition, inputs, attrs, program)
+        inputs, types, multiple = _fitted(definition, inputs, attrs, program)
     except Error as error:
         error.blame([v for v in inputs if v.kind != "constant" or v.shape], source)
         raise
@@ -51,9 +56,40 @@ def apply(definition: OpDef, operands: Sequence[Any], attrs: Attrs) -> Any:
     return tuple(outputs) if multiple else outputs[0]
 
 
+def _fitted(
+    definition: OpDef, inputs: Sequence[Variable], attrs: Attrs, program: Program
+) -> tuple[Sequence[Variable], list[Type], bool]:
+    """Infer the outputs. Where derived sizes fit only in some runs, each run checks them."""
+    try:
+        return inputs, *infer(definition, inputs, attrs, program)
+    except ShapeError:
+
+        @atomic
+        def attempt(assume: Callable[[], list[Variable]]) -> Any:
+            assumed = assume()
+            return assumed, *infer(definition, assumed, attrs, program)
+
+        if any(type(size) is Dim and size.nesting for v in inputs for size in v.shape):
+            for assume in (lambda: [*map(assume_large, inputs)], lambda: assume_alike(inputs)):
+                with suppress(ShapeError):
+                    return attempt(assume)  # type: ignore[no-any-return]
+        raise
+
+
 def assume_large(variable: Variable) -> Variable:
-    """The variable with the shape that it has if no slice bound is past the end."""
-    shape = tuple(map(when_large, variable.shape))
+    """The variable with the shape that it has if no slice bound is past the end: `x[:2]` has 2."""
+    return _expecting(variable, tuple(map(when_large, variable.shape)))
+
+
+def assume_alike(variables: Sequence[Variable]) -> list[Variable]:
+    """The variables with one formula for sizes that can be equal: `table[:time]` has `time`."""
+    sizes = [*dict.fromkeys(s for v in variables for s in v.shape if isinstance(s, Dim))]
+    sizes.sort(key=lambda size: size.nesting)
+    simplest = {a: next(b for b in sizes if b is a or may_agree(a, b)) for a in sizes}
+    return [_expecting(v, tuple(simplest.get(s, s) for s in v.shape)) for v in variables]  # type: ignore[arg-type]
+
+
+def _expecting(variable: Variable, shape: Shape) -> Variable:
     return variable if shape == variable.shape else hooks.ops.expect_shape(variable, shape=shape)
 
 

@@ -22,6 +22,9 @@ F = TypeVar("F", bound=Function)
 # includes them, and "to_float" does too and makes that dtype a float.
 Promotion: TypeAlias = Literal["none", "floats", "all", "to_float"]
 
+# Ops whose namesakes in PyTorch take a second array.
+_INSTEAD = {"max": "Use fl.maximum.", "min": "Use fl.minimum.", "pow": "Use `**`."}
+
 
 class Epoch:
     """Counts the moments at which any op's kernel or rule may have changed."""
@@ -142,21 +145,24 @@ class OpDef:
                 given[name] = kwargs.pop(name)
         for name in kwargs:
             if name not in self.defaults and not self.takes_any_attribute:
-                raise self._misuse(f"got `{name}`", suggest(name, self.defaults))
+                raise self._misuse(
+                    f"got `{name}`", suggest("axis" if name == "dim" else name, self.defaults)
+                )
         attrs = self.defaults | given | kwargs
         for name, value in attrs.items():
             if value is inspect.Parameter.empty:
                 raise self._misuse(f"`{name}` is missing")
             if isinstance(value, Variable):
+                remedy = "Pass a plain value, or make it an input: a parameter with no default."
                 raise self._misuse(
                     f"`{name}` is an attribute, fixed when the op is added, and got a variable",
-                    "Pass a plain value. A kernel's inputs are its parameters without defaults.",
+                    _INSTEAD.get(self.type, "Pass a plain value.") if self.builtin else remedy,
                 )
         return inputs, {name: _settled(value) for name, value in attrs.items()}
 
     def _misuse(self, problem: str, remedy: str = "") -> Error:
         names = ", ".join([*self.input_names, *["..."] * self.variadic, *self.defaults])
-        return Error(f"{self.type} takes ({names}), but {problem}.", remedy)
+        return Error(f"{self.__name__} takes ({names}), but {problem}.", remedy)
 
     def __repr__(self) -> str:
         return f"<op {self.type}>"

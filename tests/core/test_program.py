@@ -4,6 +4,7 @@ import copy
 import inspect
 import operator
 import pickle
+import runpy
 import subprocess
 import sys
 
@@ -346,3 +347,31 @@ def test_a_name_means_what_its_cell_made_last(program):
     x = fl.data("x", ())
     first, _ = (x + 1).named("y"), (x + 2).named("y")
     assert fl.Executor().run(program, {"x": 0}, ["y", first]) == [2, 1]
+
+
+def test_a_cell_that_runs_again_takes_over_the_names_of_its_gradients_and_update(program, tmp_path):
+    names = {"fl": fl, "w": fl.parameter("w", value=1.0)}
+    for factor in (2, 3, 4):
+        cell = tmp_path / f"cell{factor}.py"
+        cell.write_text(f"loss = {factor} * w\nupdate = fl.optimizer.SGD(0).minimize(loss)")
+        runpy.run_path(str(cell), names)
+        assert fl.Executor().run(program, {}, ["w@GRAD", "update"]) == [factor, factor]
+
+
+def test_an_optimizers_settings_cannot_change_behind_its_update():
+    with refused("`learning_rate` is fixed", "fl.data"):
+        fl.optimizer.Adam().learning_rate = 0.1
+
+
+def test_pytorchs_spellings_lead_to_ours(program):
+    x = fl.data("x", (2,))
+    for mistake, ours in (
+        (lambda: x.backward(), "fl.append_backward"),
+        (lambda: x.exp(), r"fl.exp\(x\)"),
+        (lambda: fl.cat([x, x]), "fl.concatenate"),
+        (lambda: x.sum(dim=0), "sum takes .*\n.*\n.*`axis`"),
+        (lambda: fl.max(x, x), "fl.maximum"),
+        (lambda: fl.parameter("w", np.ones(2)), "value="),
+    ):
+        with pytest.raises((AttributeError, fl.Error), match=ours):
+            mistake()

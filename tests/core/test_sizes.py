@@ -13,7 +13,7 @@ import fluidnb as fl
 from fluidnb.program import Dim
 from fluidnb.program.dims import evaluate, smaller
 from fluidnb.storage import load, save
-from tests.core.support import normal, refused, run
+from tests.core.support import assert_gradients, normal, refused, run
 
 A, B = Dim("a"), Dim("b")
 BINARY = [operator.add, operator.sub, operator.mul, min]
@@ -85,13 +85,6 @@ def test_slices_of_a_named_axis_have_numpys_length(chain):
         assert evaluate(y.shape, {"n": n}) == (len(expected),)
 
 
-def test_a_chain_of_slices_keeps_a_short_formula(program):
-    y = fl.data("x", ("n",))
-    for _ in range(40):
-        y = y[1:] - y[:-1]
-    assert y.shape == ("n - min(n, 40)",)
-
-
 def test_a_formula_that_grows_without_bound_is_refused():
     with refused("20,000 characters"):
         math.prod(Dim(f"n{i}") + 1 for i in range(40))
@@ -151,7 +144,7 @@ def test_sizes_that_cannot_be_found(program):
 
 
 @pytest.mark.parametrize(
-    "step", [lambda x: x[:5], lambda x: x[1:], lambda x: np.concatenate([x, x[-1:]])]
+    "step", [lambda x: x[:5], lambda x: x[1:] - x[:-1], lambda x: np.concatenate([x, x[-1:]])]
 )
 @pytest.mark.parametrize("count", [0, 1, 300])
 def test_a_chain_of_slices_keeps_a_short_formula(program, step, count):
@@ -168,3 +161,31 @@ def test_a_formula_that_nests_too_deep_is_refused(program):
     with refused("32 quotients"):
         for _ in range(2000):
             x = x[::2]
+
+
+TABLE = normal(9)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, table: x * table[: x.shape[0]],
+        lambda x, table: x[:-1] * table[: x.shape[0] - 1],
+        lambda x, table: x[::2] * x[1::2] * table[0],
+        lambda x, table: np.stack([x, table[0] * np.repeat(x[1::2], 2)]),
+    ],
+)
+def test_formulas_that_agree_on_some_sizes_are_checked_by_each_run(program, function):
+    y = function(fl.data("x", ("time",), "float64"), fl.parameter("table", value=TABLE))
+    for count in (4, 8):
+        np.testing.assert_allclose(run(y, {"x": normal(count)}), function(normal(count), TABLE))
+    assert_gradients(fl.sum(y**3), {"x": normal(6)}, order=2)
+    with refused("its use needs"):
+        run(y, {"x": normal(11)})
+
+
+def test_formulas_that_never_agree_are_refused_at_once(program):
+    x = fl.data("x", ("time",))
+    half = x[::2]
+    with refused("do not broadcast", leaving=program):
+        x + half
