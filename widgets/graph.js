@@ -71,11 +71,13 @@ function inspector(kernel) {
     h("p", {}, "Drag to pan. Hold Ctrl and scroll to zoom."),
   );
   const inspect = kernel.latest("inspect", (markup) => {
+    body.ariaBusy = "false";
     if (kernel.get("selection") !== null) body.innerHTML = markup;
   });
   kernel.watch(["selection", "step", "inner_steps", "_scene"], () => {
     const selection = kernel.get("selection");
     element.classList.toggle("empty", selection === null);
+    body.ariaBusy = String(selection !== null);
     if (selection === null) body.replaceChildren(help);
     else inspect(selection, kernel.steps);
   });

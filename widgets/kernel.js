@@ -16,6 +16,8 @@ export class Kernel {
   /** @type {(() => void)[]} */
   #cleanups = [];
   #model;
+  /** Told whether Python can be reached, when that may have changed. @type {(is: boolean) => void} */
+  onConnection = () => {};
 
   /** @param {Model} model */
   constructor(model) {
@@ -24,6 +26,11 @@ export class Kernel {
       if (answer !== null)
         this.#waiting.get(id)?.(buffers?.length ? { ...answer, buffers } : answer);
       this.#waiting.delete(id);
+    });
+    // Jupyter says only that the connection changed, as on a restart. An answer shows which way.
+    this.#listen("comm_live_update", () => {
+      this.onConnection(false);
+      this.ask("ping").then(this.onConnection);
     });
   }
 
@@ -40,7 +47,7 @@ export class Kernel {
   /** @param {Record<string, unknown>} traits */
   set(traits) {
     for (const [name, value] of Object.entries(traits)) this.#model.set(name, value);
-    this.#model.save_changes();
+    this.#send(() => this.#model.save_changes());
   }
 
   /** Call `listener` now, and whenever one of the traits changes.
@@ -52,7 +59,7 @@ export class Kernel {
     listener();
   }
 
-  /** Call the view's `answer_<question>`. If that fails, the error shows and this never resolves.
+  /** Call the view's `_answer_<question>`. If that fails, the error shows and this never resolves.
    * @param {string} question
    * @param {...unknown} details
    * @returns {Promise<any>}
@@ -61,7 +68,7 @@ export class Kernel {
     const id = Math.random().toString(36); // two views of one model hear each other's answers
     return new Promise((resolve) => {
       this.#waiting.set(id, resolve);
-      this.#model.send({ id, question, details });
+      this.#send(() => this.#model.send({ id, question, details }));
     });
   }
 
@@ -82,16 +89,6 @@ export class Kernel {
     return asker;
   }
 
-  /** Jupyter says only that the connection changed, as on a restart. An answer shows which way.
-   * @param {(isAlive: boolean) => void} listener
-   */
-  watchConnection(listener) {
-    this.#listen("comm_live_update", () => {
-      listener(false);
-      this.ask("ping").then(listener, () => {});
-    });
-  }
-
   /** @param {() => void} cleanup runs when the view is removed */
   onClose(cleanup) {
     this.#cleanups.push(cleanup);
@@ -99,6 +96,15 @@ export class Kernel {
 
   close() {
     for (const cleanup of this.#cleanups.splice(0)) cleanup();
+  }
+
+  /** @param {() => void} send throws once the kernel has been shut down */
+  #send(send) {
+    try {
+      send();
+    } catch {
+      this.onConnection(false);
+    }
   }
 
   /** @param {string} event @param {(...details: any[]) => void} listener */

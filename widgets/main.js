@@ -33,10 +33,10 @@ function render({ model, el }) {
   const panel = PANELS[kernel.get("_panel")](kernel);
   const stopped = h("div", { class: "fl-stopped", role: "status", hidden: "" }, STOPPED);
   root.append(stopped, panel);
-  kernel.watchConnection((isAlive) => {
+  kernel.onConnection = (isAlive) => {
     stopped.hidden = isAlive;
     panel.inert = !isAlive;
-  });
+  };
   root.addEventListener("click", (event) => act(kernel, event));
   kernel.watch(["error"], () => {
     message.textContent = kernel.get("error");
@@ -44,7 +44,7 @@ function render({ model, el }) {
   });
   kernel.watch(["_picture"], () => {
     const picture = `.fl-picture-${kernel.get("_picture")}`;
-    pictures.textContent = `${picture}, .jp-OutputArea-child:has(${picture}) { display: none !important }`;
+    pictures.textContent = `${picture}, .jp-OutputArea-child:has(> * > ${picture}) { display: none !important }`;
   });
   return () => kernel.close();
 }

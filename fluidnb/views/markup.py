@@ -97,7 +97,3 @@ def number(value: float) -> str:
     if not np.isfinite(value):
         return "NaN" if np.isnan(value) else "Inf" if value > 0 else "-Inf"
     return re.sub(r"e\+?(-?)0*", r"e\1", f"{value:.3g}")
-
-
-def count(amount: int, noun: str) -> str:
-    return f"{amount:,} {noun}" + "s" * (amount != 1)

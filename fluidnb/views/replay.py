@@ -10,13 +10,14 @@ from typing import Any
 
 from fluidnb.backward.generate import append_backward, generate
 from fluidnb.backward.paths import Stops
+from fluidnb.debugger.report import count
 from fluidnb.executor.plan import needed_ops
 from fluidnb.program import BackwardPass, GradientError, Operator, Program
 from fluidnb.program.copying import copy_program
 from fluidnb.program.passes import Decision
 from fluidnb.views.graph.scene import Scene
 from fluidnb.views.graph.shapes import Node
-from fluidnb.views.markup import count, prose
+from fluidnb.views.markup import prose
 
 _KINDS = {
     "rule": "rule applied",

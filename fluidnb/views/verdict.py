@@ -12,9 +12,11 @@ import numpy as np
 
 from fluidnb.debugger import Comparison, Finding, GradientCheck, Report, Verdict
 from fluidnb.debugger.comparison import SAMPLE
+from fluidnb.debugger.report import count
+from fluidnb.program import Operator
 from fluidnb.views import charts
 from fluidnb.views.charts import Chart
-from fluidnb.views.markup import button, count, document, escape, number, prose, shorten, tag, text
+from fluidnb.views.markup import button, document, escape, number, prose, shorten, tag, text
 from fluidnb.views.names import Names
 from fluidnb.views.padding import padding_ops
 
@@ -165,10 +167,15 @@ class Comparer:
     def _subjects(self) -> dict[str, list[Subject]]:
         parameters = [Subject(name, name, *self._outcome(name)) for name in self._parameters]
         ops = [
-            Subject(key, one.op.type, self._names.of(key), _STATUS[one.status])
+            Subject(key, *self._op_words(one.op), _STATUS[one.status])
             for key, one in self._ops.items()
         ]
         return {"Parameters": parameters, "Ops": ops}
+
+    def _op_words(self, op: Operator) -> tuple[str, str]:
+        """An op's type and the user's name for it; a generated name, `add_3`, says both."""
+        label = self._names.own(op.outputs[0])
+        return (op.type, label) if label else (op.outputs[0].name, "")
 
     def _outcome(self, name: str) -> tuple[str, str]:
         """A parameter's remark and tone."""

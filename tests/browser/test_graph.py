@@ -124,15 +124,6 @@ def test_two_views_in_a_box_do_not_interfere(notebook):
     assert views.first.bounding_box()["y"] == views.last.bounding_box()["y"]
 
 
-def test_running_a_cell_again_closes_the_view_that_it_showed(notebook):
-    view = notebook.run("models.mlp()[0].program")
-    count = "len(fl.views.GraphView.widgets)"
-    before = notebook.value(count)
-    notebook.command("notebook:run-cell")
-    expect(view).to_have_count(1)
-    assert notebook.value(count) == before
-
-
 def test_a_python_error_behind_a_click_shows_in_the_view(notebook):
     view = graph(notebook, "mlp()")
     notebook.value("setattr(view._inspector, 'describe', lambda *_: 1 / 0)")

@@ -33,11 +33,28 @@ def test_a_view_is_never_stale_or_doubled_after_a_rerun_a_reload_or_a_restart(br
     notebook.reload()
     expect_one_live_workbench("add")
     notebook.restart()
-    expect(graph).to_contain_text("The kernel that drew this has stopped")
+    expect(graph.get_by_text("has stopped")).to_be_visible()
     notebook.reload()
     expect(pictures).to_have_count(2)
     expect(page.get_by_text("model not found")).to_be_attached()
     expect(page.get_by_text("model not found")).to_be_hidden()
     notebook.command("notebook:run-all-cells")
     expect_one_live_workbench("tanh")
+    page.evaluate("window.jupyterapp.shell.currentWidget.sessionContext.shutdown()")
+    node(graph, "add").dispatch_event("click")
+    expect(graph.get_by_text("has stopped")).to_be_visible()
     notebook.context.close()
+
+
+def test_a_view_that_a_slider_draws_replaces_the_one_before(notebook):
+    views = notebook.run(
+        "import ipywidgets\nfrom fluidnb.views.widgets import lifetime\n"
+        "ipywidgets.interact(lambda steps=2: fl.trace(*models.rnn(steps=steps)), steps=(1, 9));"
+    )
+    expect(views.get_by_label("Position")).to_have_attribute("max", "3")
+    connected = []
+    for last in ("5", "7", "9"):
+        notebook.page.locator(".noUi-handle").press("ArrowRight")
+        expect(views.get_by_label("Position")).to_have_attribute("max", last)
+        connected.append(notebook.value("len(lifetime._shown)"))
+    notebook.expect("len(lifetime._shown)", connected[0])

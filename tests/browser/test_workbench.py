@@ -136,6 +136,18 @@ def test_the_stepper_jumps_to_the_first_nan_and_to_a_breakpoint(notebook):
     expect(view.locator(".fl-when")).to_have_text("forward → · step 2")
 
 
+def test_the_stepper_goes_through_an_inner_loop(notebook):
+    view = notebook.run("view = fl.views.Stepper(fl.trace(*models.nested()))\nview")
+    view.get_by_label("Loop").select_option("1")
+    view.get_by_label("Outer step").fill("2")
+    view.get_by_label("Outer step").blur()
+    view.get_by_label("Position").fill("5")
+    expect(view.locator(".fl-when")).to_have_text("forward → · step 2, 5")
+    notebook.expect("[view.step, view.inner_steps]", [2, [5]])
+    peak = notebook.value("float(view._trace.value('tanh_0')[2, 5, 0].max())")
+    expect(view.locator(".fl-strip").first).to_contain_text(f"to {peak:.3g}")
+
+
 def test_a_check_gives_its_verdict_and_plots_for_each_parameter_and_op(notebook):
     view = notebook.run("fl.check_gradients(*models.mlp())")
     expect(view.locator(".fl-verdict")).to_contain_text("OK")

@@ -224,6 +224,11 @@ def test_the_inspector_gives_the_line_the_rule_and_why_an_op_runs_in_place():
     assert "hidden is used 2 times" in describe(graph, "sum")
 
 
+def test_in_a_loop_an_op_may_overwrite_what_its_rule_reads_and_says_why():
+    graph = drawn(models.rnn(fl.sin)[0])
+    assert "It overwrites z: the backward block has its own copy" in describe(graph, "sin")
+
+
 def test_a_rule_shows_before_any_backward_pass():
     assert "dx = dy · (1 − y · y)" in describe(Drawing(models.mlp()[0].program), "tanh")
 

@@ -12,7 +12,7 @@ from fluidnb.views.graph.outline import Item
 
 Edge: TypeAlias = tuple[Item, Item]
 
-HEADER, PADDING = 14.0, 12.0
+HEADER, PADDING = 19.0, 12.0
 
 
 class Frames:

@@ -38,6 +38,9 @@ class InPlace:
         if op in self._overwrites:
             taken = [v for v in fitting if v.op is self._overwrites[op]] or fitting
             name = f"`{self._names(taken[0])}`" if taken else "its input"
+            readers = self._readers[taken[0]] if taken else []
+            if op.role == "forward" and any(reader.role == "backward" for reader in readers):
+                return f"Yes. It overwrites {name}: the backward block has its own copy of that."
             reason = ", not even its gradient rule" * (op.role == "forward")
             return f"Yes. It overwrites {name}, which nothing reads afterwards{reason}."
         if op.definition.view:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fluidnb.debugger.report import at_step
+from fluidnb.debugger.report import at_step, count
 from fluidnb.debugger.study import loops_around
 from fluidnb.program import Array, Error, Operator, Variable
 from fluidnb.program.listing import show_attr
@@ -19,7 +19,7 @@ from fluidnb.views import charts
 from fluidnb.views.graph import formula
 from fluidnb.views.graph.drawing import Drawing
 from fluidnb.views.graph.in_place import InPlace
-from fluidnb.views.markup import button, count, escape, number, prose, shorten, tag
+from fluidnb.views.markup import button, escape, number, prose, shorten, tag
 
 if TYPE_CHECKING:
     from fluidnb.debugger import Report, Trace

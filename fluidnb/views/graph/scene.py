@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Mapping
 
+from fluidnb.debugger.report import count
 from fluidnb.program import Operator, Variable
 from fluidnb.views.graph.arithmetic import Arithmetic
 from fluidnb.views.graph.frames import Edge, Frames
@@ -13,7 +14,7 @@ from fluidnb.views.graph.layered import Allowance, Point
 from fluidnb.views.graph.outline import Item, Use
 from fluidnb.views.graph.seats import BADGE_ROOM, CHIP_GAP, CHIP_PITCH, Furnisher, Seat
 from fluidnb.views.graph.shapes import BADGE_HEIGHT, Arrow, Heading, Node
-from fluidnb.views.markup import count, shorten, text_width
+from fluidnb.views.markup import shorten, text_width
 from fluidnb.views.names import Names
 from fluidnb.views.padding import is_plumbing
 

@@ -6,13 +6,13 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from fluidnb.debugger.report import count
 from fluidnb.program import Operator, Variable
 from fluidnb.views.graph.arithmetic import can_open
 from fluidnb.views.graph.lanes import Lane, Lanes
 from fluidnb.views.graph.layered import Box, Tier
 from fluidnb.views.graph.outline import Item, Use
 from fluidnb.views.graph.shapes import BADGE_HEIGHT, CHIP_HEIGHT, Node, Style, shape_text
-from fluidnb.views.markup import count
 from fluidnb.views.names import Names
 
 CHIP_GAP, CHIP_PITCH, MAX_CHIPS = 16.0, CHIP_HEIGHT + 3, 3

@@ -22,7 +22,7 @@ from fluidnb.views.widgets.lifetime import Element
 # With no kernel, JupyterLab writes "model not found" in the widget's place, under the picture.
 _NO_APOLOGY = tag(
     "style",
-    ".jp-OutputArea-child:has([class^=fl-picture]) + * "
+    ".jp-OutputArea-child:has(> * > [class^=fl-picture]) + * "
     ".jp-OutputArea-output.jupyter-widgets:not(:has(*)) { display: none }",
 )
 

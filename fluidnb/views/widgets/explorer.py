@@ -8,10 +8,11 @@ from typing import Any
 import traitlets
 
 from fluidnb.backward.generate import require_loss
+from fluidnb.debugger.report import count
 from fluidnb.program import Operator, Variable
 from fluidnb.views.graph.shapes import Node
 from fluidnb.views.graph.svg import Mark
-from fluidnb.views.markup import button, count, prose, tag
+from fluidnb.views.markup import button, prose, tag
 from fluidnb.views.names import Names
 from fluidnb.views.replay import Trial, forward_copy
 from fluidnb.views.widgets.base import listed, synced, validates

@@ -9,11 +9,11 @@ import numpy as np
 import traitlets
 
 from fluidnb.debugger import Trace
-from fluidnb.debugger.report import at_step
+from fluidnb.debugger.report import at_step, count
 from fluidnb.debugger.study import loops_around
 from fluidnb.debugger.tracing import Stop
 from fluidnb.program import Array, Error, Operator, Variable
-from fluidnb.views.markup import count, number, prose
+from fluidnb.views.markup import number, prose
 from fluidnb.views.names import Names
 from fluidnb.views.timeline import Timeline, loops_of
 from fluidnb.views.widgets.base import View, listed, synced, validates
