@@ -521,8 +521,16 @@ def test_the_runs_tensors_are_let_go_at_once():
         assert made[0]() is None and fl.diagnose(loss).ok
 
 
-def test_importing_fluidnb_does_not_import_torch():
-    code = "import sys, fluidnb; fluidnb.from_torch; sys.exit('torch' in sys.modules)"
+def test_capturing_again_and_again_frees_the_earlier_copies():
+    w, programs = nn.Parameter(torch.ones(2**22)), weakref.WeakSet()
+    with collector_paused():
+        for _ in range(8):
+            programs.add(capture(lambda: w.sum())[0].program)
+            assert len(programs) <= 4
+
+
+def test_importing_fluidnb_imports_neither_importer():
+    code = "import sys, fluidnb; sys.exit(any('torch' in n or 'paddle' in n for n in sys.modules))"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import gc
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from dataclasses import replace
-from functools import reduce
-from typing import Any
+from functools import partial, reduce
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,37 +29,77 @@ from fluidnb.program import Array, Error, Program, Variable
 from fluidnb.program.journal import collector_paused
 from fluidnb.program.variable import Kind
 
+_MOST_LITTER = 2**25  # bytes
+_BYTES_PER_CALL = 4096
+_uncollected: list[int] = []  # about how many bytes each capture since the last collection holds
+
+
+class _Run(NamedTuple):
+    """The one real run of the model."""
+
+    tracker: Tracker
+    modules: Collection[torch.nn.Module]
+    loss: Value
+    eager: Eager
+    failure: Exception | None  # what the model raised; `loss` is then a NaN that it held
+
 
 def capture(
     fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> tuple[Variable, dict[str, Array]]:
-    with collector_paused(), closing(Places(sys._getframe())) as places:
-        return _capture(fn, args, kwargs, places)
-
-
-def _capture(
-    fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any], places: Places
-) -> tuple[Variable, dict[str, Array]]:
+    _collect_earlier_captures()
     arguments = [*naming.named_items(naming.named_arguments(fn, args, kwargs))]
     around = [*arguments, *naming.named_items(naming.surroundings(fn))]
     known = {id(item): name for name, item in reversed(around)}
+    tensors = [x for _, x in arguments if is_dense(x)]
+    modules = [x for _, x in around if isinstance(x, torch.nn.Module)]
+    with collector_paused(), closing(Places(sys._getframe())) as places:
+        run = _run(partial(fn, *args, **kwargs), tensors, modules, places)
+        loss, variables = _build(run, lambda item: known.get(id(item)) or places.name_of(item))
+        held = sum(leaf.array.nbytes for leaf in variables)
+        _uncollected.append(held + _BYTES_PER_CALL * len(run.tracker.calls))
+        feed = {v.name: leaf.array for leaf, v in variables.items() if v.kind == "data"}
+        if run.failure is not None:
+            raise _explained(run.failure, loss, feed)
+        if loss.kind == "constant":
+            raise Error(
+                "The loss is a constant: no torch call made it from a parameter or an argument.",
+                "Return the tensor that the model computes.",
+            )
+        compare(loss, feed, run.eager, variables, _precision(run.tracker))
+    return loss, feed
+
+
+def _collect_earlier_captures() -> None:
+    """Each holds a copy of the weights in a cycle, and with torch loaded Python seldom collects.
+
+    The latest is left out of the count, since the cell that runs again still holds it.
+    """
+    if sum(_uncollected[:-1]) > _MOST_LITTER:
+        gc.collect()
+        del _uncollected[:-1]
+
+
+def _run(
+    model: Callable[[], Any], given: list[Tensor], modules: list[torch.nn.Module], places: Places
+) -> _Run:
     failure = None
     with torch.inference_mode(False), torch.enable_grad(), Preserver() as preserver:
         tracker = Tracker(places, preserver)
         recorder = Recorder(tracker, preserver)
-        for _, item in around:
-            if isinstance(item, torch.nn.Module):
-                preserver.module(item)
-        given = {tracker.take_argument(x) for _, x in arguments if is_dense(x)}
+        for module in modules:
+            preserver.module(module)
+        for tensor in given:
+            tracker.take_argument(tensor)
         with _uncompiled(), recorder.active():
             try:
-                loss = _as_loss(fn(*args, **kwargs))
+                loss = _as_loss(model())
             except Exception as cause:  # PyTorch often raises on a NaN: find where that was made
                 if isinstance(cause, Error) or (spoilt := _latest_nan(tracker)) is None:
                     raise
                 failure, loss = cause, spoilt.sum()
-        value, place = tracker.value_of(loss), places.here()
-        if any(_has_history(leaf) and leaf.value not in given for leaf in tracker.leaves.values()):
+        value = tracker.value_of(loss)
+        if any(_has_history(x) for key, x in tracker.leaves.items() if key not in tracker.given):
             # That tensor may come from another thread: compare every parameter's gradient.
             for module in preserver.modules.values():
                 for parameter in module.parameters(recurse=False):
@@ -66,21 +107,19 @@ def _capture(
         eager = _differentiate(loss, tracker)
     for hooks in recorder.module_hooks.values():
         hooks.settle()
+    return _Run(tracker, preserver.modules.values(), value, eager, failure)
 
-    # The modules are as they were again, so a buffer that the run replaced still has its name.
-    def name_of(item: object) -> str | None:
-        return known.get(id(item)) or places.name_of(item)
 
-    names = naming.ModuleNames(
-        preserver.modules.values(), tracker.calls, lambda x: id(x) in tracker.leaves, name_of
-    )
-    leaves = {
-        key: tracker.leaves.get(key) or _unused(x) for key, (_, x) in names.parameters.items()
-    }
+def _build(
+    run: _Run, name_of: Callable[[object], str | None]
+) -> tuple[Variable, dict[Leaf, Variable]]:
+    """The modules are as they were again, so a buffer that the run replaced still has its name."""
+    tracker, program = run.tracker, Program()
+    names = naming.ModuleNames(run.modules, tracker.calls, tracker.leaves, name_of)
+    leaves = {k: tracker.leaves.get(k) or _unused(x) for k, (_, x) in names.parameters.items()}
     leaves |= tracker.leaves
-    kinds = {leaf: _kind(leaf, leaf.value in given, names) for leaf in leaves.values()}
+    kinds = {leaf: _kind(leaf, key in tracker.given, names) for key, leaf in leaves.items()}
     parameters = {leaf.value for leaf, kind in kinds.items() if kind == "parameter"}
-    program = Program()
     builder = Builder(program, naming.Scopes(tracker.calls, parameters, names))
     variables = {}
     for leaf, kind in kinds.items():
@@ -89,17 +128,8 @@ def _capture(
             held = names.parameters[key][0] if key in names.parameters else names.buffers.get(key)
             name = held or name_of(leaf.tensor) or program.fresh_name(kind)
         variables[leaf] = builder.declare(leaf, name, kind)
-    variable = builder.build(with_fills_joined(tracker.calls, value), value, place)
-    feed = {v.name: leaf.array for leaf, v in variables.items() if v.kind == "data"}
-    if failure is not None:
-        raise _explained(failure, variable, feed)
-    if variable.kind == "constant":
-        raise Error(
-            "The loss is a constant: no torch call made it from a parameter or an argument.",
-            "Return the tensor that the model computes.",
-        )
-    compare(variable, feed, eager, variables, _precision(tracker))
-    return variable, feed
+    calls = with_fills_joined(tracker.calls, run.loss)
+    return builder.build(calls, run.loss, tracker.places.here()), variables
 
 
 def _latest_nan(tracker: Tracker) -> Tensor | None:

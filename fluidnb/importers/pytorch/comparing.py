@@ -79,7 +79,7 @@ def compare(
 
 def _warn(loss: Variable, problem: str, spoils_reports: bool) -> None:
     caveats_of(loss.program).extend([problem] * spoils_reports)
-    warnings.warn(problem, RuntimeWarning, stacklevel=6)
+    warnings.warn(problem, RuntimeWarning, stacklevel=5)
 
 
 def _differences(

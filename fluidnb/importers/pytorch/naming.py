@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import inspect
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -73,7 +73,7 @@ class ModuleNames:
         self,
         modules: Iterable[Module],
         calls: Sequence[Call],
-        is_used: Callable[[torch.Tensor], bool],
+        used: Container[int],  # the ids of the tensors that the run read
         name_of: Callable[[object], str | None],
     ) -> None:
         ran = {id(m): m for call in calls for m in call.place.path if isinstance(m, Module)}
@@ -83,7 +83,7 @@ class ModuleNames:
             root
             for key, root in known.items()
             if key not in children
-            and (any(id(m) in ran for m in root.modules()) or any(map(is_used, root.parameters())))
+            and any(id(x) in ran or id(x) in used for x in (*root.modules(), *root.parameters()))
         ]
         # A wrapper made on the fly, such as `model[1:]`, has no parameters of its own to name.
         roots.sort(key=lambda root: -len([*root.parameters()]))

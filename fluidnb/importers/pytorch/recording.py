@@ -118,7 +118,7 @@ class Recorder(TorchFunctionMode):
 
     def _hand_over(self, function: Any, args: Any, kwargs: Any) -> Any:
         """What another thread computes is not seen, so the program holds for this feed alone."""
-        self._take_out(self._tracker.given)
+        self._take_out(self._tracker.given.values())
         return function(*args, **kwargs)
 
     def _take_out(self, tensors: Iterable[Tensor]) -> None:

@@ -40,18 +40,17 @@ class Tracker:
         self.leaves: dict[int, Leaf] = {}  # by the tensor's id
         self.hooked: dict[int, Hooks] = {}  # by the table's id
         self.fresh: dict[int, Tensor] = {}  # made during the run, from no other tensor's values
-        self.given: list[Tensor] = []
+        self.given: dict[int, Tensor] = {}  # the arguments
         self._bindings: dict[int, _Binding] = {}
         self._sharing: defaultdict[int, list[_Binding]] = defaultdict(list)  # by memory
         self._writes: defaultdict[int, list[_Write]] = defaultdict(list)
         self._first_node = torch._C._autograd._get_sequence_nr()
 
-    def take_argument(self, tensor: Tensor) -> Value:
+    def take_argument(self, tensor: Tensor) -> None:
         """Each is fed on its own, even if it is a twin of another."""
-        self.given.append(tensor)
+        self.given[id(tensor)] = tensor
         if id(tensor) not in self._bindings:
             self._add_leaf(tensor, self.new_value(tensor))
-        return self.value_of(tensor)
 
     def knows(self, tensor: Tensor) -> bool:
         return id(tensor) in self._bindings
