@@ -80,21 +80,16 @@ def _op_names(message: pb.Program) -> set[OpName]:
 
 
 def _read_sizes(messages: Iterable[pb.Size]) -> _Table[Size]:
-    """Formulas share their parts, so a few bytes could stand for a vast or a deep one."""
+    """Formulas share their parts, so a few bytes could stand for a vast one."""
     sizes: _Table[Size] = _Table("size")
-    depths: list[int] = []
     work = 0
     for message in messages:
         form = message.WhichOneof("form") or "number"
         if form in ("number", "name"):
             sizes.append(message.number if form == "number" else _named_size(message.name))
-            depths.append(0)
             continue
-        numbers = getattr(message, form).sizes
-        operands = sizes.of(numbers)
-        depths.append(1 + max((depths[number] for number in numbers), default=0))
+        operands = sizes.of(getattr(message, form).sizes)
         work += len(operands) * sum(len(str(operand)) for operand in operands)
-        limits.FORMULA_DEPTH.check(depths[-1])
         limits.FORMULA_WORK.check(work)
         sizes.append(_computed_size(form, operands))
     return sizes

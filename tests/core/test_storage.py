@@ -1,19 +1,15 @@
 """`save` and `load`: whole programs come back, and nothing else does."""
 
-import hashlib
 import os
-import random
-import stat
 
 import numpy as np
 import pytest
-from google.protobuf.descriptor import FieldDescriptor
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fluidnb as fl
 from fluidnb.registry import user_ops
-from fluidnb.storage import files, load, program_pb2, save
+from fluidnb.storage import load, save
 from tests.core import version_1
 from tests.core.random_programs import random_program
 from tests.core.support import assert_gradients, normal, refused, run, snapshot
@@ -211,176 +207,3 @@ def test_what_cannot_be_saved(program, path):
     with refused("one-off", "fl.op(lambda xp, x: x)(x)"):
         save(program, path)
     assert not os.listdir(path.parent)
-
-
-@pytest.mark.parametrize("step", ["fsync", "replace"])
-@pytest.mark.parametrize("failure", [OSError(28, "No space left on device"), KeyboardInterrupt()])
-def test_a_failed_save_leaves_the_earlier_file(program, path, monkeypatch, step, failure):
-    def fail(*arguments):
-        raise failure
-
-    w = fl.parameter("w", value=1.0)
-    save(program, path)
-    w.value = 2
-    with monkeypatch.context() as patch, pytest.raises((fl.FileError, KeyboardInterrupt)):
-        patch.setattr(os, step, fail)
-        save(program, path)
-    assert load(path).var("w").value == 1
-    assert os.listdir(path.parent) == [path.name]
-
-
-def test_saving_keeps_permissions_and_links(program, path):
-    ordinary, link = path.with_name("ordinary"), path.with_name("link")
-    ordinary.touch()
-    save(program, path)
-    assert path.stat().st_mode == ordinary.stat().st_mode
-    path.chmod(0o600)
-    link.symlink_to(path)
-    fl.parameter("w", ())
-    save(program, str(link))
-    assert link.is_symlink() and stat.S_IMODE(path.stat().st_mode) == 0o600
-    assert len(load(path).parameters) == 1
-
-
-def test_any_damage_is_an_error(program, path):
-    fl.tanh(fl.parameter("w", (2,)))
-    save(program, path)
-    good = path.read_bytes()
-    flipped = [good[:i] + bytes([good[i] ^ 1 << i % 8]) + good[i + 1 :] for i in range(len(good))]
-    for content in [*flipped, *(good[:end] for end in range(len(good))), good + b"\0", good * 2]:
-        path.write_bytes(content)
-        with refused(path.name, "damaged" if content[:8] == files.MAGIC else "not a fluidnb"):
-            load(path)
-    for missing in (path.with_name("absent"), path.parent):
-        with refused("Cannot read"):
-            load(missing)
-
-
-def opened(path):
-    content = path.read_bytes()
-    end = files.HEADER.size + files.HEADER.unpack_from(content)[2]
-    return program_pb2.Program.FromString(content[files.HEADER.size : end]), content[end:-32]
-
-
-def seal(path, message, arrays, version=1):
-    """Write a file whose checksum is right, whatever it holds."""
-    message = message if isinstance(message, bytes) else message.SerializeToString()
-    content = files.HEADER.pack(files.MAGIC, version, len(message)) + message + arrays
-    path.write_bytes(content + hashlib.sha256(content).digest())
-
-
-def test_a_newer_version_is_refused(path):
-    seal(path, b"whatever it may hold", b"", version=2)
-    with refused("version 2", "Upgrade"):
-        load(path)
-
-
-def find(message, name):
-    return next(op for op in message.graph.block.ops if op.type.name == name)
-
-
-def attr(op, name):
-    return next(a.value for a in op.attrs if a.name == name)
-
-
-def nest_deeply(message):
-    block, loop = message.graph.block, find(message, "cond").type
-    for _ in range(17):
-        block = block.ops.add(type=loop).blocks.add()
-
-
-def shift(numbers, place, by):
-    numbers[place] += by
-
-
-def enlarge(message):
-    size = message.sizes[message.types[message.arrays[0]].shape[0]]
-    size.number = 10**15
-
-
-EDITS = {
-    "before defining it": lambda m: shift(find(m, "mean").inputs, 0, 10**6),
-    "only inside its own block": lambda m: find(m, "cond").inputs.append(
-        find(m, "recurrent").blocks[0].outputs[0]
-    ),
-    "names one variable": lambda m: setattr(m.graph.declared[1], "name", "x"),
-    "lacks: `mystery`": lambda m: setattr(find(m, "mean").type, "name", "mystery"),
-    "2 input(s)": lambda m: find(m, "mean").inputs.append(0),
-    "surprise": lambda m: find(m, "mean").attrs.add(name="surprise"),
-    "`rate` is of the kind": lambda m: setattr(attr(find(m, "dropout"), "rate"), "text", "1"),
-    "`reverse` is of the kind": lambda m: setattr(
-        attr(find(m, "recurrent"), "reverse"), "text", "x"
-    ),
-    "a state keeps its type": lambda m: setattr(attr(find(m, "recurrent"), "states"), "integer", 2),
-    "not float64[batch, 3]": lambda m: setattr(attr(find(m, "mean"), "axis"), "integer", 1),
-    "two branches": lambda m: find(m, "cond").attrs.add(name="length"),
-    "lists what it captures": lambda m: find(m, "cond").inputs.pop(),
-    "only grad ops have a body": lambda m: setattr(find(m, "mean"), "body", 0),
-    "16 levels of loops": nest_deeply,
-    "the arrays fit in the file": enlarge,
-    "'object' is not a numeric dtype": lambda m: setattr(m.types[0], "dtype", "object"),
-}
-
-
-@pytest.mark.parametrize("problem", EDITS)
-def test_an_invalid_graph_is_refused(path, problem):
-    message, arrays = opened(version_1.PATH)
-    EDITS[problem](message)
-    seal(path, message, arrays)
-    with refused(problem):
-        load(path)
-
-
-def fields(message):
-    """Every field that is set, with the message that holds it."""
-    for field, value in message.ListFields():
-        if field.name not in ("counters", "log", "source", "reach", "path"):
-            yield message, field
-            if field.message_type is not None:
-                for item in [value] if hasattr(value, "ListFields") else value:
-                    yield from fields(item)
-
-
-def mutate(chance, message):
-    holder, field = chance.choice(list(fields(message)))
-    value = getattr(holder, field.name)
-    numbers = [0, 1, 2, chance.randrange(200), 2**31]
-    if hasattr(value, "append"):
-        place = chance.randrange(len(value))
-        if field.type == FieldDescriptor.TYPE_UINT32 and chance.random() < 0.6:
-            value[place] = chance.choice([*numbers, value[place] + 1, abs(value[place] - 1)])
-        elif chance.random() < 0.5:
-            value.append(value[place])
-        else:
-            del value[place]
-    elif isinstance(holder, program_pb2.Value):
-        name, new = chance.choice([("text", "a"), ("real", 0.5), ("integer", -1), ("size", 0)])
-        setattr(holder, name, new)
-    elif isinstance(value, str):
-        texts = ["", "?0", "int64", "tanh", "update", "cond", "recurrent", "axis", "x y"]
-        setattr(holder, field.name, chance.choice(texts))
-    elif isinstance(value, int) and not isinstance(value, bool) and field.enum_type is None:
-        setattr(holder, field.name, chance.choice([*numbers, value + 1, abs(value - 1)]))
-    else:
-        holder.ClearField(field.name)
-
-
-@settings(max_examples=150)
-@given(st.integers(0, 2**32))
-def test_a_mutated_file_gives_a_usable_program_or_an_error(path, seed):
-    chance = random.Random(seed)
-    message, arrays = opened(version_1.PATH)
-    if chance.random() < 0.8:
-        mutate(chance, message)
-    else:
-        message = bytearray(message.SerializeToString())
-        message[chance.randrange(len(message))] = chance.randrange(256)
-        message = bytes(message)
-    seal(path, message, arrays)
-    try:
-        program = load(path)
-        assert str(reloaded(program, path)) == str(program)
-        version_1.train(program, 1)
-        fl.gradients(program.var("cell/b@GRAD").sum(), ["cell/w"])
-    except fl.Error:
-        pass

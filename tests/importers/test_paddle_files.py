@@ -1,18 +1,20 @@
 """Bad files, and `fluidnb show`."""
 
-import contextlib
+import os
 import pickle
+import random
 import shutil
 import struct
+from contextlib import suppress
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import fluidnb as fl
 from fluidnb.cli import main
 from fluidnb.importers.paddle import framework_pb2 as pb
+from fluidnb.storage import limits
+from tests.core.fuzzing import mutate, mutated_bytes, uses_of
 from tests.importers.test_paddle_cases import DATA, values
 
 MODEL, PARAMS = DATA / "fit_a_line" / "forward.pdmodel", DATA / "fit_a_line" / "params.pdiparams"
@@ -89,14 +91,38 @@ def test_a_folder_with_a_file_for_each_weight(tmp_path):
         fl.from_paddle(written(tmp_path / "__model__", one_weight("../w", [1])))
 
 
-@settings(max_examples=150)
-@given(st.sampled_from(["lenet", "static_rnn_lstm", "cond_true", "while_loop"]), st.data())
-def test_damage_gives_a_program_or_our_error(tmp_path, name, data):
-    content = bytearray((DATA / name / "forward.pdmodel").read_bytes())
-    content[data.draw(st.integers(0, len(content) - 1))] = data.draw(st.integers(0, 255))
-    with contextlib.suppress(fl.Error):
-        path = written(tmp_path / "model", content)
-        assert fl.from_paddle(path, DATA / name / "params.pdiparams").blocks
+@pytest.mark.parametrize("name", ["lenet", "static_rnn_lstm", "cond_true", "while_loop"])
+def test_a_mutated_model_gives_a_usable_program_or_an_error(tmp_path, name):
+    original, loaded = (DATA / name / "forward.pdmodel").read_bytes(), 0
+    for seed in range(16):
+        chance, message = random.Random(seed), pb.ProgramDesc.FromString(original)
+        for _ in range(3):
+            mutate(chance, message)
+        content = message.SerializePartialToString()
+        path = written(tmp_path / "model", content if seed % 4 else mutated_bytes(chance, content))
+        with suppress(fl.FileError):
+            uses = uses_of(fl.from_paddle(path, DATA / name / "params.pdiparams"), path)
+            loaded += 1
+            for use in uses.values():
+                with suppress(fl.Error):
+                    use()
+    assert 0 < loaded < 16
+
+
+def test_a_model_past_a_limit_is_refused(tmp_path):
+    message = pb.ProgramDesc()
+    for index in range(40):
+        op = message.blocks.add(idx=index, parent_idx=index - 1).ops.add(type="while")
+        op.attrs.add(name="sub_block", type=8, block_idx=index + 1)
+    path = written(tmp_path / "un modèle", message.SerializeToString())
+    with pytest.raises(fl.FileError, match=limits.NESTING.what):
+        fl.from_paddle(path)
+    message.blocks[0].MergeFromString(b"\x22\x00" * limits.OPS.most)
+    with pytest.raises(fl.FileError, match="2,000,000 ops"):
+        fl.from_paddle(written(path, message.SerializePartialToString()))
+    os.truncate(path, limits.GRAPH_BYTES.most + 1)
+    with pytest.raises(fl.FileError, match=limits.GRAPH_BYTES.what):
+        fl.from_paddle(path)
 
 
 @pytest.mark.parametrize(
