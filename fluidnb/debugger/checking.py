@@ -8,23 +8,20 @@ from typing import Any
 
 import numpy as np
 
-from fluidnb import ops
 from fluidnb.debugger.comparison import Comparison, compare_input, compare_variable
 from fluidnb.debugger.cuts import missing_gradients
-from fluidnb.debugger.noise import noise
 from fluidnb.debugger.non_finite import non_finite_findings
 from fluidnb.debugger.op_findings import (
     CheckedOp,
-    check_op_alone,
+    check_ops_alone,
     prepare,
     subjects_of,
     upstream_of,
     users_rule,
 )
 from fluidnb.debugger.probes import Subject, probes_of
-from fluidnb.debugger.progress import with_progress
 from fluidnb.debugger.report import Finding, Report, count, names
-from fluidnb.debugger.study import Run, Study, study_of
+from fluidnb.debugger.study import Run, Study, padding_masks, study_of, weighted_sum
 from fluidnb.debugger.whole_check import WholeCheck
 from fluidnb.debugger.whole_findings import whole_findings
 from fluidnb.executor.feeding import Feed
@@ -32,11 +29,17 @@ from fluidnb.ops.shapes import require_count
 from fluidnb.program import Error, Operator, Program, Variable
 from fluidnb.program.declare import parameter
 from fluidnb.program.types import as_array
+from fluidnb.registry.rules import overrides_in_force
 
 
 @dataclass(eq=False, repr=False)
 class GradientCheck(Report):
-    """A report, with the numbers behind it. Names and ops may be the user's or `.program`'s."""
+    """The `Report` of `check_gradients`, with the numbers behind it.
+
+    Attributes:
+        ops: Each op that was checked alone, with its `.op` and its `.status`: "verified", "kink",
+            "unresolved" or "wrong".
+    """
 
     whole: WholeCheck = field(kw_only=True)
     ops: list[CheckedOp] = field(kw_only=True)
@@ -74,8 +77,8 @@ class GradientCheck(Report):
             raise Error("That op is not between the checked variables and the loss.")
         with np.errstate(all="ignore"):
             for probe in probes_of(self.run, self.whole.records, checked.subject):
-                check, _ = prepare(study, probe)
-                return [compare_input(check, i, check.outcome(i)) for i in probe.varied]
+                check = prepare(study, probe, thorough=True)
+                return [compare_input(check, i) for i in probe.varied]
         return []
 
 
@@ -91,9 +94,20 @@ def check_gradients(
     """Compare numeric and analytic gradients, and name the op, line, step and mistake if wrong.
 
     Each op is checked alone on the inputs that it really received, and the loss as a whole; all in
-    float64, with dropout masks and stopped values held fixed. `variables` picks parameters or data
-    (default: the parameters, or the data if there are none). `every_element` also moves each of
-    their elements alone. `order=2` checks second derivatives too. The program is not changed.
+    float64, with dropout masks and stopped values held fixed. There is no tolerance to choose. The
+    program, its parameters and its random state do not change.
+
+    Args:
+        loss: A float variable with one element.
+        feed: An array for each data name, as for `Executor.run`.
+        every_element: Also move each element of each variable alone, for two runs each.
+        variables: The parameters or data to check, or their names. The default is the parameters,
+            or the data if there are none.
+        order: 2 checks second derivatives too.
+        training: Whether dropout and batch norm run as in the next training step.
+
+    Returns:
+        A `Report`, which also gives the numbers behind it: see its `compare` and `compare_op`.
     """
     if isinstance(variables, Iterator):
         variables = list(variables)
@@ -119,10 +133,11 @@ def _check(run: Run, every_element: bool) -> GradientCheck:
     subjects = study.memo("subjects", lambda: subjects_of(study))
     records = run.record(study.memo("read", lambda: [*_to_record(study, subjects)]))
     whole = WholeCheck(run, records)
-    checked = [check_op_alone(run, records, one) for one in with_progress(subjects, "Checking ops")]
+    checked = check_ops_alone(run, records, subjects)
     said = {(f.op, f.headline): f for one in checked for f in one.findings}
     findings = list(said.values())
     findings += [*non_finite_findings(run, records), *missing_gradients(study)]
+    findings += _overrides_not_checked(study)
     compared = {v: compare_variable(whole, v, True) for v in whole.variables if every_element}
     if not whole.variables:
         findings.append(
@@ -138,17 +153,40 @@ def _check(run: Run, every_element: bool) -> GradientCheck:
     return GradientCheck(findings, scope, run=run, whole=whole, ops=checked, compared=compared)
 
 
+def _overrides_not_checked(study: Study) -> Iterator[Finding]:
+    """A gradient keeps the override that it was generated under, but a later check has none."""
+    passes = [backward for backward in study.user_program.passes if not backward.superseded]
+    lines = {
+        use.definition.current: backward.source
+        for backward in passes
+        for use in backward.rules
+        if use.overridden and backward.loss is study.original(study.loss)
+    }
+    for definition in (d for d in lines if d not in overrides_in_force()):
+        headline = f"This loss's gradients were generated under an override of `{definition.type}`"
+        details = [
+            f"That was in {lines[definition]}",
+            "To check that rule, check inside its `with`.",
+        ]
+        yield Finding("unresolved", None, f"{headline}, which was not checked.", details)
+
+
 def _to_record(study: Study, subjects: list[Subject]) -> Iterator[Variable]:
     yield from (*WholeCheck.needs(study), study.loss)
     for op, grad_op, *_ in subjects:
         yield from (v for v in (*op.inputs, *op.outputs) if v.kind != "constant")
+        yield from padding_masks(op.outputs[0])
         yield from upstream_of(study, op) if users_rule(op, grad_op) else ()
 
 
 def check_op(op: Callable[..., Any], *samples: Any, order: int = 1, **attrs: Any) -> GradientCheck:
-    """Check one op, or any function of variables, on sample inputs: for your own tests.
+    """Check one op's gradient on sample inputs, as `check_gradients` would: for your own tests.
 
-    Float samples are varied; integers, booleans and keyword arguments are passed as they are.
+    Args:
+        op: An op, or any function of variables.
+        samples: An array for each input. Floats are varied; the others are passed as they are.
+        order: 2 checks second derivatives too.
+        attrs: The op's keyword arguments.
     """
     if not callable(op) or not any(as_array(x, "A sample").dtype.kind == "f" for x in samples):
         raise Error(
@@ -169,8 +207,5 @@ def check_op(op: Callable[..., Any], *samples: Any, order: int = 1, **attrs: Any
         ]
         if not outputs:
             raise Error("check_op needs an op with a float output.", "Pass floats as samples.")
-        terms = [
-            ops.sum(y.ravel() * ops.take(noise((101,), i), ops.arange(y.size) % 101))
-            for i, y in enumerate(outputs)
-        ]
-    return check_gradients(ops.add_n(*terms), order=order)
+        loss = weighted_sum(outputs)
+    return check_gradients(loss, order=order)

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from fluidnb.debugger.mistakes import gather_evidence
-from fluidnb.debugger.noise import noise, norm
-from fluidnb.debugger.op_check import OpCheck, Outcome
+from fluidnb.debugger.evidence import gather_evidence
+from fluidnb.debugger.noise import noise, typical_size
+from fluidnb.debugger.op_check import OpCheck
 from fluidnb.debugger.slopes import Verdict
 from fluidnb.debugger.whole_check import WholeCheck
 from fluidnb.program import Array, Variable
@@ -62,10 +62,6 @@ def _filled(shape: tuple[int, ...], places: Array, values: Array, fill: float) -
     return array
 
 
-def _unit(x: Array) -> float:
-    return float(norm(x) / max(x.size, 1) ** 0.5 or 1)
-
-
 def compare_variable(whole: WholeCheck, variable: Variable, every_element: bool) -> Comparison:
     x, analytic = whole.point[variable], whole.gradient(variable)
     places = np.arange(x.size)
@@ -79,12 +75,12 @@ def compare_variable(whole: WholeCheck, variable: Variable, every_element: bool)
 
     numeric = _filled(x.shape, places, judge.numeric, np.nan)
     verdicts = _filled(x.shape, places, judge.verdicts, Verdict.UNRESOLVED)
-    return Comparison(variable.name, analytic, numeric, verdicts, slope, analytic, _unit(x))
+    return Comparison(variable.name, analytic, numeric, verdicts, slope, analytic, typical_size(x))
 
 
-def compare_input(check: OpCheck, index: int, outcome: Outcome) -> Comparison:
+def compare_input(check: OpCheck, index: int) -> Comparison:
     x = check.probe.inputs[index]
-    judge = outcome.judge or (check.by_element(index).judge if check.is_one_by_one(index) else None)
+    judge = check.judge_outputs(index) if check.is_one_by_one(index) else None
     evidence = gather_evidence(check, index, judge, whole=True)
 
     def slope(step: Array) -> float:
@@ -95,5 +91,5 @@ def compare_input(check: OpCheck, index: int, outcome: Outcome) -> Comparison:
     numeric = _filled(evidence.shape, evidence.places, evidence.numeric, np.nan)
     verdicts = _filled(evidence.shape, evidence.places, evidence.verdicts, Verdict.UNRESOLVED)
     analytic, name = evidence.gradient(check.results), check.probe.op.inputs[index].name
-    gradient = check.probe.gradient(index, check.results)
-    return Comparison(name, analytic, numeric, verdicts, slope, gradient, _unit(x))
+    gradient = check.gradient(index)
+    return Comparison(name, analytic, numeric, verdicts, slope, gradient, typical_size(x))

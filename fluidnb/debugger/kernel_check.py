@@ -1,12 +1,12 @@
 """What a user's kernel must be for differences to mean anything: repeatable and precise."""
 
+import math
 from typing import Any
 
 import numpy as np
 
 from fluidnb.debugger.noise import noise, norm
 from fluidnb.debugger.op_check import OpCheck, joined
-from fluidnb.debugger.probes import could_be_elementwise
 from fluidnb.debugger.slopes import EPSILON, ROUNDINGS
 from fluidnb.debugger.structure import leaves_of
 from fluidnb.program import DType, Operator
@@ -23,6 +23,7 @@ def rule_repeats(check: OpCheck) -> bool:
 
 def rule_is_linear(check: OpCheck, size: float) -> bool:
     """Whether a rule scales with an upstream gradient of this size, as one that clips does not."""
+    size = 2.0 ** math.ceil(math.log2(size))  # so that even the rounding scales
     scaled = check.backward(size * check.upstream)
     return all(
         not norm(np.nan_to_num(scaled[i] / size - g, posinf=0, neginf=0)) > 1e-5 * norm(g)
@@ -79,16 +80,14 @@ def rule_precision(grad_op: Operator | None) -> DType | None:
 
 def acts_elementwise(check: OpCheck, index: int) -> bool:
     """Whether moving some elements of an input leaves the outputs of the others as they were."""
-    if not could_be_elementwise(check.probe.op):
-        return False
     x = check.probe.inputs[index]
-    moved = x + 1e-3 * (np.abs(x) + (x == 0)) * noise(x.shape, 7)
+    moved = x + 1e-3 * (np.abs(x) + (np.abs(x) < 1e-3)) * noise(x.shape, 7)
     all_moved = check.forward(index, moved)
     places = np.arange(x.size).reshape(x.shape)
     # Any two places differ in some bit, so each pair is split by one of these masks.
     for bit in range(max(x.size - 1, 1).bit_length()):
         mask = (places >> bit) % 2 == 1
         expected = np.where(check.spread(index, mask), all_moved, check.y)
-        if not np.allclose(check.forward(index, np.where(mask, moved, x)), expected, 1e-9, 0, True):
+        if not np.array_equal(check.forward(index, np.where(mask, moved, x)), expected, True):
             return False
-    return True
+    return bool((all_moved != check.y).any())  # or else nothing has shown

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
+from fluidnb.debugger.evidence import Evidence
 from fluidnb.debugger.noise import noise, norm
-from fluidnb.debugger.op_check import OpCheck, Outcome
-from fluidnb.debugger.report import Element, show_position
-from fluidnb.debugger.slopes import Judge, Verdict
-from fluidnb.debugger.study import Steps
+from fluidnb.debugger.report import show_position
+from fluidnb.debugger.slopes import EPSILON
 from fluidnb.program import Array, RunError
 
 
@@ -23,140 +23,24 @@ class Mistake(NamedTuple):
     text: str  # completes "The gradient of `op` for `x` ..."
 
 
-@dataclass
-class Evidence:
-    """Both gradients at some elements of one input, for the check's upstream gradient.
-
-    For an elementwise op the elements are those of the output, before any sum over broadcasts.
-    """
-
-    check: OpCheck
-    index: int
-    shape: tuple[int, ...]
-    places: Array
-    analytic: Array
-    numeric: Array
-    verdicts: Array
-    by_output: bool
-
-    @property
-    def wrong(self) -> Array:
-        return np.isin(self.verdicts, (Verdict.WRONG, Verdict.FAINT))
-
-    @property
-    def right(self) -> Array:
-        return np.equal(self.verdicts, Verdict.VERIFIED)
-
-    def values(self, index: int) -> Array:
-        x = self.check.probe.inputs[index]
-        return (self.check.spread(index, x) if self.by_output else x.ravel())[self.places]
-
-    def gradient(self, results: dict[int, Array], index: int | None = None) -> Array:
-        index = self.index if index is None else index
-        if self.by_output:
-            return results.get(index, np.zeros(self.shape))
-        return self.check.probe.gradient(index, results)
-
-    def locate(self, place: int) -> tuple[Steps, tuple[int, ...]]:
-        """The step of an element, and its position within that step's array."""
-        probe = self.check.probe
-        position = tuple(map(int, np.unravel_index(place, self.shape)))
-        if any(probe.looped) if self.by_output else probe.looped[self.index]:
-            return probe.steps[position[0]], position[1:]
-        return probe.steps[0], position
-
-    def worst(self, most: int = 3) -> list[Element]:
-        gaps = np.where(self.wrong, np.abs(self.analytic - self.numeric), -1)
-        values, elements = self.values(self.index), []
-        for i in np.argsort(-gaps)[: min(most, int(self.wrong.sum()))]:
-            steps, position = self.locate(self.places[i])
-            pair = float(self.analytic[i]), float(self.numeric[i])
-            elements.append(Element(position, float(values[i]), *pair, steps))
-        return elements
-
-    def is_explained_by(self, candidate: Array) -> bool:
-        """Whether a gradient computed some other way would have been right."""
-        if candidate.size != math.prod(self.shape) or not self.wrong.any():
-            return False
-        judged = self.wrong | self.right
-        return _close(candidate.ravel()[self.places][judged], self.numeric[judged])
-
-
-def _close(a: Array, b: Array) -> bool:
-    return bool(np.all(np.abs(a - b) <= 1e-3 * np.abs(b) + 1e-5 * np.abs(b).max(initial=0)))
-
-
-def gather_evidence(
-    check: OpCheck, index: int, judge: Judge | None, whole: bool = False
-) -> Evidence:
-    """From the verdicts of an elementwise op, or else by moving elements one at a time."""
-    if judge is not None:
-        pair = judge.claimed * check.upstream, judge.numeric * check.upstream
-        return Evidence(
-            check, index, check.shapes[0], np.arange(check.y.size), *pair, judge.verdicts, True
-        )
-    x, analytic = check.probe.inputs[index], check.probe.gradient(index, check.results).ravel()
-
-    def at(places: Array) -> Evidence:
-        one = check.judge_elements(index, places)
-        return Evidence(
-            check, index, x.shape, places, analytic[places], one.numeric, one.verdicts, False
-        )
-
-    most = 256 if whole else 24 if x.size + check.y.size < 20_000 else 6
-    if x.size <= max(most, 64):
-        return at(np.arange(x.size))
-    # Half from where the rule gives something, since a gather's gradient is mostly zeros.
-    random, nonzero = np.random.default_rng(0), np.flatnonzero(analytic)
-    places = random.choice(x.size, most // 2, replace=False)
-    places = np.union1d(places, random.choice(nonzero, min(most // 2, nonzero.size), replace=False))
-    evidence = at(places)
-    if whole or evidence.wrong.any():
-        return evidence
-    step = (1e-6 * (norm(x) / x.size**0.5 or 1) * noise(x.shape, 8)).ravel()
-
-    def gap(start: int, stop: int) -> float:
-        part = np.zeros(x.size)
-        part[start:stop] = step[start:stop]
-        claimed = float(analytic[start:stop] @ step[start:stop])
-        change = np.nan_to_num(check.forward(index, x + part.reshape(x.shape)) - check.y)
-        return abs(float(change @ check.upstream) - claimed)
-
-    start, stop = 0, x.size
-    while stop - start > 1:  # few elements are wrong: halve towards the largest gap
-        middle = (start + stop) // 2
-        start, stop = (start, middle) if gap(start, middle) > gap(middle, stop) else (middle, stop)
-    return at(np.union1d(places[:4], [start]))
-
-
-def name_mistake(
-    evidence: Evidence, outcome: Outcome, labels: list[str], also_wrong: list[int]
-) -> Mistake:
+def name_mistake(evidence: Evidence, labels: list[str], also_wrong: list[int]) -> Mistake:
     """The first description that fits. `labels` name the op's inputs."""
-    if outcome.at_kink:
-        return Mistake("kink", "is wrong at a kink or a tie: no side of it has that slope")
-    return next(
-        _candidates(evidence, labels, also_wrong),
-        Mistake("unknown", "does not match the numeric one"),
-    )
+    if not evidence.wrong.any():
+        return Mistake("unknown", "does not match the numeric one")
+    return next(_candidates(evidence, labels, also_wrong))
 
 
 def _candidates(evidence: Evidence, labels: list[str], also_wrong: list[int]) -> Iterator[Mistake]:
     check, index, wrong = evidence.check, evidence.index, evidence.wrong
-    if not wrong.any():
-        return
     if index not in check.results:
         yield Mistake("missing", "is missing: the rule returns None, but the output depends on it")
     mine = evidence.gradient(check.results)
-    if mine.any() and np.array_equal(
-        evidence.gradient(check.backward(noise(check.y.shape, 9))), mine
-    ):
+    upstream = noise(check.y.shape, 9) * (check.upstream != 0)
+    if mine.any() and np.array_equal(evidence.gradient(check.backward(upstream)), mine):
         yield Mistake("upstream_ignored", "ignores the upstream gradient: the rule never uses `dy`")
-    ratio = _ratio(evidence.analytic[wrong], evidence.numeric[wrong])
-    others = evidence.right & (evidence.numeric != 0)
-    everywhere = ratio is not None and _close(
-        evidence.analytic[others], ratio * evidence.numeric[others]
-    )
+    ratio = _ratio(evidence)
+    everywhere = ratio and evidence.is_explained_by(mine / ratio)
+    everywhere = everywhere or (ratio == 0 and not evidence.analytic[evidence.right].any())
     scaled = _scaled(evidence, ratio) if ratio is not None and everywhere else None
     for other in (i for i in also_wrong if i in check.results):
         theirs = evidence.gradient(check.results, other)
@@ -176,19 +60,36 @@ def _candidates(evidence: Evidence, labels: list[str], also_wrong: list[int]) ->
             "not_accumulated",
             "is not accumulated over repeated indices: one use overwrites the others",
         )
-    if evidence.right.any():
+    if _ignores_mixing(evidence, mine):
+        yield Mistake(
+            "not_mixed",
+            "lacks a term: the rule works element by element, but each element of the input "
+            "moves other outputs too",
+        )
+    if stray := _stray_factor(evidence, labels):
+        yield Mistake("stray_factor", stray)
+    if _is_right_in_part(evidence):
         how = "is wrong" if ratio is None else _by(ratio)
         if region := _region(evidence, labels):
             yield Mistake("region", f"{how} only where {region}")
-        yield Mistake("elements", f"{how} only {_elements(evidence)}")
+        if ratio is not None or 4 * evidence.right.sum() >= wrong.sum():
+            yield Mistake("elements", f"{how} only {_elements(evidence)}")
+    gap = np.abs(evidence.analytic - evidence.numeric)[wrong].max()
+    error = gap / np.abs(evidence.numeric[evidence.judged]).max()
+    hint = f": it is off by up to {100 * error:.2g}%, as from an epsilon or approximation"
+    yield Mistake("unknown", "does not match the numeric one" + hint * bool(error < 0.02))
 
 
-def _ratio(analytic: Array, numeric: Array) -> float | None:
+def _ratio(evidence: Evidence) -> float | None:
+    """The one factor by which all wrong elements are off."""
+    analytic, numeric = evidence.analytic[evidence.wrong], evidence.numeric[evidence.wrong]
     if not numeric.any():
         return None
     largest = np.abs(numeric).argmax()
     ratio = float(analytic[largest] / numeric[largest])
-    return ratio if _close(analytic, ratio * numeric) else None
+    # Any small error is close to a factor of 1.
+    fits = norm(analytic - ratio * numeric) < 0.1 * norm(analytic - numeric)
+    return ratio if fits and evidence.is_close(analytic, ratio * numeric) else None
 
 
 def _by(ratio: float) -> str:
@@ -212,12 +113,65 @@ def _scaled(evidence: Evidence, ratio: float) -> Mistake:
         return Mistake(
             "sum_for_mean", f"{_by(ratio)}: a sum taken for a mean, with no division by {count:g}"
         )
-    sizes = {size for x in probe.inputs for size in x.shape if size > 2}
-    if any(abs(ratio * size - 1) < 1e-4 for size in sizes):
-        return Mistake(
-            "factor", f"{_by(ratio)} (1/{1 / ratio:.4g}): perhaps a mean taken for a sum"
-        )
+    for number, words in _likely_factors(evidence):
+        if abs(ratio / number - 1) < 1e-4:
+            return Mistake("factor", f"{_by(ratio)} {words}")
     return Mistake("factor", _by(ratio))
+
+
+def _likely_factors(evidence: Evidence) -> Iterator[tuple[float, str]]:
+    """The op's own numbers, that a rule may have left out or put in."""
+    probe = evidence.check.probe
+    for name, value in probe.op.attrs.items():
+        if type(value) in (int, float) and value not in (0, 1):
+            yield from ((value, f"(`{name}`)"), (1 / value, f"(1/`{name}`)"))
+    shapes = [x.shape[looped:] for x, looped in zip(probe.inputs, probe.looped, strict=True)]
+    for n in sorted({size for shape in shapes for size in shape if size > 2}):
+        yield 1 / n, f"(1/{n}): perhaps a mean taken for a sum"
+        yield n, "(an axis's size): perhaps a sum taken for a mean"
+        yield from (((n - 1) / n, f"({n - 1}/{n})"), (n / (n - 1), f"({n}/{n - 1})"))
+        if n != 4:  # a 2 has likelier causes
+            yield from ((n**0.5, f"(the root of {n})"), (n**-0.5, f"(1 over the root of {n})"))
+
+
+def _stray_factor(evidence: Evidence, labels: list[str]) -> str | None:
+    """Whether the rule would be right if it were multiplied or divided by an input."""
+    judged = evidence.judged
+    analytic, numeric = evidence.analytic[judged], evidence.numeric[judged]
+    for index in evidence.inputs if evidence.wrong.sum() > 2 else ():
+        x = evidence.values(index)[judged]
+        if evidence.is_close(analytic * x, numeric):
+            return f"lacks a factor `{labels[index]}`"
+        if evidence.is_close(analytic, numeric * x):
+            return f"has a factor `{labels[index]}` too many"
+    return None
+
+
+def _ignores_mixing(evidence: Evidence, mine: Array) -> bool:
+    """Whether the rule has only the diagonal of the Jacobian, as `dy * y * (1 - y)` for softmax."""
+    check, index = evidence.check, evidence.index
+    if evidence.by_output or check.shapes != [mine.shape] or not mine.any():
+        return False
+    other = noise(check.y.shape, 9)
+    if not evidence.is_close(
+        evidence.gradient(check.backward(other)).ravel(), mine.ravel() * other / check.upstream
+    ):
+        return False
+    place, moved = (
+        evidence.places[evidence.wrong][0],
+        np.array(check.probe.inputs[index], order="C"),
+    )
+    moved.flat[place] += 1e-5 * (abs(moved.flat[place]) or 1)
+    return bool(np.delete(check.forward(index, moved) != check.y, place).any())
+
+
+def _is_right_in_part(evidence: Evidence) -> bool:
+    """Whether some slopes are exactly right: not just 0, nor wrong by too little to count."""
+    analytic, numeric = evidence.analytic[evidence.right], evidence.numeric[evidence.right]
+    slack = 1e-8 if evidence.check.epsilon == EPSILON else 1e-2
+    sizes = np.abs(numeric) + np.abs(evidence.numeric[evidence.wrong]).max()
+    exact = (np.abs(analytic - numeric) <= slack * sizes)[analytic != 0]
+    return bool(2 * exact.sum() > exact.size)
 
 
 def _transposes(evidence: Evidence, mine: Array) -> Iterator[Array]:
@@ -250,9 +204,9 @@ def _loses_repeats(evidence: Evidence) -> bool:
     if evidence.by_output:
         return False
     x, indexed = check.probe.inputs[index], any(v.dtype.kind in "iu" for v in check.probe.inputs)
-    for place, analytic in [*zip(evidence.places, evidence.analytic, strict=True)]:
-        if not evidence.wrong[evidence.places == place][0]:
-            continue
+    for place, analytic in zip(
+        evidence.places[evidence.wrong], evidence.analytic[evidence.wrong], strict=True
+    ):
         moved = np.array(x, order="C")
         moved.flat[place] += 1e-5 * (abs(moved.flat[place]) or 1)
         slopes = (check.forward(index, moved) - check.y) / (moved.flat[place] - x.flat[place])
@@ -266,20 +220,19 @@ def _loses_repeats(evidence: Evidence) -> bool:
 def _region(evidence: Evidence, labels: list[str]) -> str | None:
     wrong, right = evidence.wrong, evidence.right
     # A threshold other than 0 needs enough elements on both sides not to be chance.
-    telling = (
-        math.comb(
-            min(int(wrong.sum() + right.sum()), 999), min(int(wrong.sum()), int(right.sum()), 9)
-        )
-        > 100
-    )
-    indices = [evidence.index, *(range(len(labels)) if evidence.by_output else ())]
-    for index in dict.fromkeys(indices):
-        values = evidence.values(index).astype(float)
-        for name, numbers in ((labels[index], values), (f"abs({labels[index]})", np.abs(values))):
+    counts = int(wrong.sum()), int(right.sum())
+    telling = math.comb(min(sum(counts), 999), min(*counts, 9)) > 100
+    values = {labels[i]: evidence.values(i).astype(float) for i in evidence.inputs}
+    for a, b in itertools.combinations([*values][:4] * telling, 2):
+        values[f"{a} - {b}"] = values[a] - values[b]
+    for label, x in values.items():
+        for name, numbers in ((label, x), (f"abs({label})", np.abs(x))):
             bad, good = numbers[wrong], numbers[right]
             for sign, low, high in (("<", bad.max(), good.min()), (">", good.max(), bad.min())):
                 if low < high and (telling or low <= 0 <= high):
                     limit = _simplest(low, high)
+                    if limit == 0 and numbers is not x:
+                        return f"{label} is {'0' if sign == '<' else 'not 0'}"
                     return f"{name} {sign}{'=' * bool((bad == limit).any())} {limit:g}"
     return None
 

@@ -7,7 +7,7 @@ import numpy as np
 from fluidnb.debugger.foreign import ForeignOpDef, meaning
 from fluidnb.debugger.origins import Search, Spot
 from fluidnb.debugger.report import Finding, at_step, names, show_position
-from fluidnb.debugger.structure import is_users
+from fluidnb.debugger.structure import input_names, is_users
 from fluidnb.debugger.study import Records, Run, Study, real_rows
 from fluidnb.debugger.unrolled import across_steps, unrolled_steps
 from fluidnb.program import Operator, Variable
@@ -121,9 +121,7 @@ def _spread(study: Study, spoilt: Collection[Variable], route: list[Operator]) -
 
 
 def _operands(search: Search, op: Operator, spot: Spot, position: tuple[int, ...]) -> str:
-    labels = op.definition.current.input_names
-    if op.body:
-        labels = tuple(v.name for v in op.body.block.inputs)
+    labels = input_names(op)
     parts = []
     for i, variable in enumerate(op.inputs[:6]):
         x = np.asarray(search.value(variable, spot.steps))

@@ -10,12 +10,12 @@ import numpy as np
 
 from fluidnb import ops
 from fluidnb.control_flow import recurrent
+from fluidnb.debugger.structure import could_be_elementwise
 from fluidnb.debugger.study import Records, Run, Steps, loops_around, value_at
 from fluidnb.executor.feeding import Fed
 from fluidnb.executor.lowering import Options
 from fluidnb.executor.plan import Plan
-from fluidnb.ops.shapes import broadcast
-from fluidnb.program import Array, Dim, Operator, RunError, Scratch, ShapeError, Type, Variable
+from fluidnb.program import Array, Dim, Operator, RunError, Scratch, Type, Variable
 from fluidnb.program.dims import names_in
 
 _INSTANCES = Dim("@instances")
@@ -28,14 +28,6 @@ class Subject(NamedTuple):
     grad_op: Operator | None  # None if the rule gave nothing
     inputs: list[int]  # those whose gradients matter
     arrived: list[bool]  # which outputs have a gradient
-
-
-def could_be_elementwise(op: Operator) -> bool:
-    try:
-        shape = broadcast(*[v.shape for v in op.inputs])
-    except ShapeError:
-        return False
-    return len(op.outputs) == 1 and op.outputs[0].shape == shape and op.type != "matmul"
 
 
 class _Compiled:
@@ -108,6 +100,7 @@ class Probe:
     sizes: dict[str, int]
     varied: list[int]
     arrived: list[bool]
+    is_stand_in: bool = False  # the inputs are not quite those that it received
 
     def forward(self, index: int = 0, value: Array | None = None) -> list[Array]:
         """The outputs that have a gradient, with one input changed. NaN if the kernel refuses."""

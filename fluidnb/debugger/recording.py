@@ -2,43 +2,33 @@
 
 from __future__ import annotations
 
+import math
+from collections import Counter
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fluidnb.control_flow import Loop
 from fluidnb.debugger.noise import norm
-from fluidnb.debugger.study import Run, Steps, loops_around
+from fluidnb.debugger.study import Run, Steps, loops_around, padding_masks, real_rows
 from fluidnb.executor.lowering import Tap
-from fluidnb.program import Array, Error, Variable
+from fluidnb.program import Array, Error, Shape, Variable
 from fluidnb.program.dims import evaluate, names_in
 
 
-class Summary(NamedTuple):
+class _Summary(NamedTuple):
     """What a trace keeps of an array that is past its memory limit."""
 
     shape: tuple[int, ...]
     norm: float
-    non_finite: int
-
-    @classmethod
-    def of(cls, value: Any) -> Summary:
-        if isinstance(value, Summary):
-            return value
-        size = norm(value)
-        return cls(value.shape, size, 0 if np.isfinite(size) else int((~np.isfinite(value)).sum()))
 
 
 class Recording:
     def __init__(self, run: Run, memory_limit: float) -> None:
         self.run, self.study = run, run.study
-        # A copy of the ops that the loss needs, under the same names, with their grad ops.
         self.program = self.study.program
         variables = run.available([*self.study.variables, *self.study.gradients.values()])
-        sizes = run.fed.sizes
-        estimate = self.study.memo(
-            ("bytes", *sizes.items()), lambda: sum(_bytes(v, sizes) for v in variables)
-        )
+        footprint = self.study.memo("footprint", lambda: _footprint(variables))
+        estimate = sum(n * _elements(shape, run.fed.sizes) for shape, n in footprint.items())
         self._room = memory_limit
         if estimate <= memory_limit:
             self._records = run.record(variables)
@@ -54,7 +44,7 @@ class Recording:
         def keep(steps: Steps, value: Any) -> Any:
             fits = value.nbytes <= max(self._room, 16)
             self._room -= value.nbytes * fits
-            values[steps] = value if fits else Summary.of(value)
+            values[steps] = value if fits else _Summary(value.shape, norm(value))
             return value
 
         return keep
@@ -70,7 +60,7 @@ class Recording:
     def _values(self, variable: Variable, only: Steps | None = None) -> dict[Steps, Any]:
         held = self._held(variable)
         values = held if only is None else {only: held[only]} if only in held else {}
-        if any(isinstance(value, Summary) for value in values.values()):
+        if any(isinstance(value, _Summary) for value in values.values()):
             return self._replay(variable, only)
         return values
 
@@ -86,11 +76,8 @@ class Recording:
     def _real(self, like: Variable, steps: Steps, value: Any) -> Array:
         """A copy with zeros in the rows of padding, which compute on a copy of a real row."""
         real: Array = np.array(value)
-        for depth, loop in enumerate(map(Loop, loops_around(like)), 1):
-            if loop.is_forward_with_lengths and like.shape[:1] == loop.slices[-1].shape:
-                at = steps[:depth]
-                real[~self._values(loop.slices[-1], at)[at]] = 0
-        return real
+        rows = real_rows(like, steps, lambda mask, at: self._values(mask, at)[at])
+        return real if rows is np.True_ else np.where(rows, real, np.zeros((), real.dtype))
 
     def _assembled(self, held: Variable, like: Variable, step: int | Steps | None) -> Any:
         loops = loops_around(like)
@@ -134,15 +121,15 @@ class Recording:
         return table
 
     def _norms(self, held: Variable, like: Variable) -> Array:
-        values, loops = self._held(held), map(Loop, loops_around(like))
-        if any(loop.is_forward_with_lengths for loop in loops):
-            values = self._values(held)  # a summary counts the padding too
+        # A summary counts the padding too.
+        values = self._values(held) if padding_masks(like) else self._held(held)
+        ran = self._held(like)
         sizes = {
             steps: value.norm
-            if isinstance(value, Summary)
+            if isinstance(value, _Summary)
             else norm(self._real(like, steps, value))
             for steps, value in values.items()
-            if held is like or steps in self._held(like)
+            if steps in ran
         }
         return self._table(like, sizes, np.float64)
 
@@ -163,8 +150,14 @@ class _Defaulting(dict[str, int]):
         return 0
 
 
-def _bytes(variable: Variable, sizes: dict[str, int]) -> float:
-    shape = (*(op.attrs["length"] for op in loops_around(variable)), *variable.shape)
-    if not all(size in sizes for size in names_in(shape)):
-        return np.inf
-    return float(np.prod(evaluate(shape, sizes), dtype=float)) * variable.dtype.itemsize
+def _footprint(variables: list[Variable]) -> Counter[Shape]:
+    """The bytes per element of each shape, with an axis for each loop."""
+    footprint: Counter[Shape] = Counter()
+    for v in variables:
+        footprint[(*(op.attrs["length"] for op in loops_around(v)), *v.shape)] += v.dtype.itemsize
+    return footprint
+
+
+def _elements(shape: Shape, sizes: dict[str, int]) -> float:
+    is_known = all(size in sizes for size in names_in(shape))
+    return math.prod(evaluate(shape, sizes)) if is_known else math.inf

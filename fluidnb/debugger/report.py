@@ -40,7 +40,7 @@ _SEVERITY: dict[Kind, str] = {
     "kink": "note",
     "unused_parameter": "note",
 }
-_NOTES_SHOWN = 5
+_MOST_SHOWN = 3  # in print: of the notes, and of one kind of finding for one type of op
 
 
 class Element(NamedTuple):
@@ -55,21 +55,39 @@ class Element(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Finding:
+    """One thing that `check_gradients` or `diagnose` found. Print it to read all of it.
+
+    Attributes:
+        kind: The faults are "wrong_gradient" and "non_finite". The warnings are
+            "suspicious_broadcast", "double_softmax", "dead_units", "cut_gradient", "exploding" and
+            "vanishing". The notes are "unresolved", "kink" and "unused_parameter".
+        op: Your forward op, whose `.source` is your line; None if no one op is concerned.
+        headline: What is wrong, in one sentence.
+        details: The numbers and the remedy, a line each.
+        steps: The time index in each loop around the op, outermost first.
+        variables: The parameters or inputs concerned.
+        mistake: What a wrong gradient looks like, such as "sign", "factor" or "transposed".
+        rule: Where your gradient rule is written: `.file` and `.line`.
+        elements: A wrong gradient's worst elements, with both numbers.
+        path: The ops by which a NaN or an Inf reached the loss or a gradient.
+        unverified: Whether some gradient could not be verified at all.
+    """
+
     kind: Kind
-    op: Operator | None  # the user's forward op
+    op: Operator | None
     headline: str
     details: Sequence[str] = ()
-    steps: Steps = ()  # the time index of each loop around the op, outermost first
-    variables: Sequence[Variable] = ()  # the parameters or inputs concerned
-    mistake: str | None = None  # for a wrong gradient, such as "sign" or "transposed"
-    rule: Source | None = None  # where the user's rule is written
-    elements: Sequence[Element] = ()  # the worst first
-    path: Sequence[Operator] = ()  # the ops by which a NaN or Inf reached the result
-    unverified: bool = False  # a gradient could not be verified at all
+    steps: Steps = ()
+    variables: Sequence[Variable] = ()
+    mistake: str | None = None
+    rule: Source | None = None
+    elements: Sequence[Element] = ()
+    path: Sequence[Operator] = ()
+    unverified: bool = False
 
     @property
     def severity(self) -> str:
-        """ "fault", "warning" or "note" """
+        """One of "fault", "warning" and "note"."""
         return _SEVERITY[self.kind]
 
     @property
@@ -80,6 +98,7 @@ class Finding:
 
     @property
     def message(self) -> str:
+        """The headline, the op's line, the rule's line and the details."""
         lines = [f"In {self.op.source}"] if self.op else []
         details = [reworded(self.op, text) for text in self.details] if self.op else self.details
         lines += [f"Its rule is in {self.rule.place}, line {self.rule.line}"] if self.rule else []
@@ -95,10 +114,17 @@ class Finding:
 
 @dataclass(eq=False, repr=False)
 class Report:
-    """The findings of `diagnose` or `check_gradients`, most important first."""
+    """What `diagnose` or `check_gradients` found. It prints as text, and draws in a notebook.
+
+    In a test, write `assert report.ok, report` or `report.raise_if_failed()`.
+
+    Attributes:
+        findings: The `Finding`s, most important first: faults, then warnings, then notes.
+        scope: What was examined, in words.
+    """
 
     findings: list[Finding]
-    scope: str  # what was examined, in words
+    scope: str
     run: Run = field(kw_only=True)
 
     def __post_init__(self) -> None:
@@ -122,6 +148,7 @@ class Report:
 
     @property
     def verdict(self) -> str:
+        """One line, such as "FAILED: 1 fault, 2 notes."."""
         severities = [f.severity for f in self.findings]
         counts = [
             count(severities.count(severity), severity)
@@ -143,11 +170,16 @@ class Report:
         return self.ok
 
     def __str__(self) -> str:
-        notes = [f for f in self.findings if f.severity == "note" and not f.unverified]
-        hidden = notes[_NOTES_SHOWN:]
-        parts = [f"{self.verdict} {self.scope}", *(f for f in self.findings if f not in hidden)]
-        parts += [f"And {count(len(hidden), 'more note')} in `.findings`."] if hidden else []
-        return "\n\n".join(map(str, parts))
+        shown: dict[object, list[Finding]] = {}
+        for f in self.findings:
+            is_minor = f.severity == "note" and not f.unverified
+            shown.setdefault(None if is_minor else (f.kind, f.op and f.op.type), []).append(f)
+        parts = [f"{self.verdict} {self.scope}"]
+        for group in shown.values():
+            parts += map(str, group[:_MOST_SHOWN])
+            if more := len(group[_MOST_SHOWN:]):
+                parts.append(f"And {more:,} more of these in `.findings`.")
+        return "\n\n".join(parts)
 
     __repr__ = __str__
 

@@ -73,7 +73,7 @@ def step_sizes(x: Array, y_size: float, epsilon: float) -> Iterator[Array]:
         yield np.maximum(base * factor, 8 * epsilon * size)
     yield 1e-2 * wide
     yield from (np.maximum(factor * y_size, base * own) for factor in (base, 100 * base))
-    yield from (np.maximum(tiny * own, 8 * epsilon * size) for tiny in (1e-12, 1e-18))
+    yield from (np.maximum(tiny * own, 8 * epsilon * size) for tiny in (1e-10, 1e-13, 1e-18))
 
 
 class Judge:
@@ -112,8 +112,7 @@ class Judge:
         if self._earlier:
             for before in self._earlier:
                 self._compare(before, now, verdicts, doubted)
-            better = verified | ((verdicts > 0) & ~doubted & ~(noise > self._earlier[0].noise))
-            self.numeric[places[better]] = now.middle[better]
+            self.numeric[places[verified]] = now.middle[verified]
         else:
             self.numeric[places] = now.middle
             nearest = np.fmin(np.abs(left - claimed), np.abs(right - claimed))
@@ -153,6 +152,9 @@ class Judge:
         margin = 1e3 if self._epsilon == EPSILON else 8
         faint = least * coarse.step < margin * self._epsilon * self._magnitude[self.open]
         verdicts[wrong] = np.where(faint, Verdict.FAINT, Verdict.WRONG)[wrong]
+        # Where two steps agree, the coarser has less rounding, unless the bend spoils it.
+        agreed = np.where(coarse.width < 1e-3 * coarse.steepest, coarse.middle, fine.middle)
+        self.numeric[self.open[wrong]] = agreed[wrong]
 
 
 def judge_one_by_one(

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from fluidnb.debugger.foreign import ForeignOpDef
-from fluidnb.program import Block, Operator
+from fluidnb.ops.shapes import broadcast
+from fluidnb.program import Block, Operator, ShapeError
 from fluidnb.registry.kernels import inspect_kernel
 
 
@@ -42,3 +43,19 @@ def is_users(op: Operator) -> bool:
         return op.definition.is_custom
     body = op.body.block.walk() if op.body else ()
     return (not op.definition.builtin and not op.body) or any(map(is_users, body))
+
+
+def could_be_elementwise(op: Operator) -> bool:
+    """Whether its shapes are those of an elementwise op."""
+    try:
+        shape = broadcast(*[v.shape for v in op.inputs])
+    except ShapeError:
+        return False
+    return len(op.outputs) == 1 and op.outputs[0].shape == shape and op.type != "matmul"
+
+
+def input_names(op: Operator) -> list[str]:
+    """What its kernel or rule calls its inputs. An op that takes any number may name fewer."""
+    if op.body is not None:
+        return [v.name for v in op.body.block.inputs]
+    return op.definition.current.input_names

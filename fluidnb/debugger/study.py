@@ -13,8 +13,8 @@ from fluidnb import ops
 from fluidnb.backward.generate import find_all, generate, require_loss
 from fluidnb.backward.paths import Stops, find_paths
 from fluidnb.control_flow import Loop, LoopDef
+from fluidnb.debugger import structure
 from fluidnb.debugger.noise import noise
-from fluidnb.debugger.structure import is_elementwise
 from fluidnb.executor.feeding import Fed, Feed, read_feed
 from fluidnb.executor.lowering import Options, Tap
 from fluidnb.executor.plan import Plan, needed_ops
@@ -94,12 +94,9 @@ class Study:
 
     def _weighted_gradients(self) -> Variable:
         found = generate(self.loss, self.wanted, self.stops).gradients
-        terms = []
         with self.program:
-            for number, gradient in enumerate(found[v] for v in self.wanted if v in found):
-                weights = ops.take(noise((101,), number), ops.arange(gradient.size) % 101)
-                terms.append(ops.sum(gradient.ravel() * weights))
-        return ops.add_n(*terms) if terms else self.loss
+            gradients = [found[v] for v in self.wanted if v in found]
+            return weighted_sum(gradients) if gradients else self.loss
 
     def is_current(self) -> bool:
         uses = [use for backward in self.program.passes for use in backward.rules]
@@ -157,7 +154,13 @@ class Study:
         return self.memo(variable.block, lambda: len(loops_around(variable)))
 
     def is_elementwise(self, op: Operator) -> bool:
-        return self.memo(("elementwise", op), lambda: is_elementwise(op))
+        return self.memo(("elementwise", op), lambda: structure.is_elementwise(op))
+
+    def could_be_elementwise(self, op: Operator) -> bool:
+        return self.memo(("shapes", op), lambda: structure.could_be_elementwise(op))
+
+    def is_users(self, op: Operator) -> bool:
+        return self.memo(("users", op), lambda: structure.is_users(op))
 
     @cached_property
     def _places(self) -> dict[Operator, int]:
@@ -174,6 +177,16 @@ class Study:
             key.append(self._places[owner])
             owner = owner.block.owner
         return tuple(reversed(key))
+
+
+def weighted_sum(variables: Sequence[Variable]) -> Variable:
+    """One number that depends on every element, each with a random weight of its own."""
+    terms = [
+        ops.sum(v.ravel() * ops.take(noise((101,), seed), ops.arange(v.size) % 101))
+        for seed, v in enumerate(variables)
+    ]
+    total: Variable = ops.add_n(*terms)
+    return total
 
 
 def _ops_behind(loss: Variable) -> list[Operator]:

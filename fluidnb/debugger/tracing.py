@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fluidnb.control_flow import Loop
 from fluidnb.debugger.noise import norm
 from fluidnb.debugger.recording import Recording
 from fluidnb.debugger.report import at_step, count
-from fluidnb.debugger.study import Run, Steps, loops_around, study_of
+from fluidnb.debugger.study import Run, Steps, loops_around, padding_masks, study_of
 from fluidnb.debugger.unrolled import unrolled_steps
 from fluidnb.executor.feeding import Feed
 from fluidnb.executor.lowering import Tap
@@ -51,7 +50,15 @@ class Stop(NamedTuple):
 
 
 class Trace(Recording):
-    """One run, forward and backward. Ask about a variable as itself or by name."""
+    """What `trace` recorded of one run, forward and backward. Print it for a table of norms.
+
+    Each method takes a variable or its name. One that is made inside loops has a leading axis for
+    each loop; `step` picks one time index, or a tuple of them for nested loops.
+
+    Attributes:
+        loss: The loss's value.
+        program: A copy of the ops that the loss needs, under the same names, with their grad ops.
+    """
 
     def value(self, variable: Variable | str, step: int | Steps | None = None) -> Any:
         """A variable's value; for one made in a loop, stacked over time or at the given step.
@@ -74,9 +81,7 @@ class Trace(Recording):
 
     def mask(self, variable: Variable | str) -> Array | None:
         """In a loop with lengths, which rows are real at each step; otherwise None."""
-        own = self.study.find(variable)
-        loops = [Loop(op) for op in loops_around(own)]
-        active = [loop.slices[-1] for loop in loops if loop.is_forward_with_lengths]
+        active = padding_masks(self.study.find(variable))
         return self._assembled(active[-1], active[-1], None) if active else None
 
     def norms(self, variable: Variable | str) -> Array:
@@ -168,9 +173,15 @@ class Trace(Recording):
                 maker = study.users_op(variable.op)
                 yield Stop(maker, study.original(variable), steps, held is not variable, value)
 
-    def breakpoint(self, *args: Any, **kwargs: Any) -> Stop | None:
-        """The first of `stops(...)`, or None."""
-        return next(self.stops(*args, **kwargs), None)
+    def breakpoint(
+        self,
+        op: Operator | Variable | str | None = None,
+        step: int | None = None,
+        when: Callable[[Array], Any] | None = None,
+        backward: bool | None = None,
+    ) -> Stop | None:
+        """The first of `stops(op, step, when, backward)`, or None."""
+        return next(self.stops(op, step, when, backward), None)
 
     def profile(self) -> dict[Operator, tuple[float, int]]:
         """Seconds and output bytes for each op of `.program`, unfused and over all its steps."""
@@ -259,8 +270,14 @@ def trace(
 ) -> Trace:
     """Run forward and backward once, and keep every value and gradient at every time step.
 
-    Past `memory_limit` bytes it keeps summaries, and computes an array again when asked for it.
-    The program, its parameters and its random state are left as they were.
+    The program, its parameters and its random state do not change.
+
+    Args:
+        loss: A float variable with one element.
+        feed: An array for each data name, as for `Executor.run`.
+        training: Whether dropout and batch norm run as in the next training step.
+        memory_limit: The bytes of values to keep. Past that it keeps each array's norm, and
+            computes the array again when you ask for it.
     """
     require_number("memory_limit", memory_limit, 0)
     study = study_of(loss, "trace", everything=True)

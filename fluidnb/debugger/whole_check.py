@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from fluidnb.debugger.foreign import meaning
-from fluidnb.debugger.noise import noise, norm
+from fluidnb.debugger.noise import noise, norm, typical_size
 from fluidnb.debugger.slopes import EPSILON, ROUNDINGS, Judge, judge_one_by_one
 from fluidnb.debugger.study import Records, Run, Steps, Study
 from fluidnb.executor.lowering import Tap
@@ -99,7 +99,7 @@ class WholeCheck:
         directions = {}
         for i, variable in enumerate(variables):
             x = self.point[variable]
-            size: Any = norm(x) / max(x.size, 1) ** 0.5 or 1
+            size: Any = typical_size(x)
             if seed:
                 size = np.minimum(size, np.maximum(np.abs(x), min(size, 1)))
             directions[variable] = noise(x.shape, 31 * seed + i) * size
@@ -147,7 +147,7 @@ class WholeCheck:
         gradient = self.run.study.gradients[variable]
         records = self.run.record([variable, gradient])
         base, claimed = records[variable][steps], np.ravel(records[gradient][steps])[place]
-        unit = max(abs(np.ravel(base)[place]), min(norm(base) / base.size**0.5 or 1, 1))
+        unit = max(abs(np.ravel(base)[place]), min(typical_size(base), 1))
 
         def change(step: float) -> float:
             def nudge(at: Steps, value: Any) -> Any:

@@ -8,9 +8,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from fluidnb.debugger.comparison import Comparison
-from fluidnb.debugger.op_findings import (
-    CheckedOp,
-)
+from fluidnb.debugger.op_findings import CheckedOp
 from fluidnb.debugger.report import Finding, names, show_position
 from fluidnb.debugger.slopes import Verdict
 from fluidnb.debugger.structure import is_elementwise
@@ -45,13 +43,15 @@ def whole_findings(
             if finding.op or (not unsure and whole.nearby().verdict == "differs"):
                 yield finding
                 return
-    if joint.verdict != "agrees" and whole.nearby().verdict != "agrees":
-        yield Finding(
-            "unresolved",
-            None,
-            "The loss as a whole is too flat or too erratic to check by differences.",
-            ["Each op's rule was still checked alone."],
-        )
+    if joint.verdict == "agrees" or (nearby := whole.nearby()).verdict == "agrees":
+        return
+    if nearby.verdict == "differs":
+        headline = "No op's rule is shown to be wrong, but the loss's own slope does not match."
+        numbers = f"Close by it is {nearby.numeric:.6g}, but analytically {nearby.analytic:.6g}."
+        yield Finding("unresolved", None, headline, [numbers], unverified=True)
+    else:
+        headline = "The loss as a whole is too flat or too erratic to check by differences."
+        yield Finding("unresolved", None, headline, ["Each op's rule was still checked alone."])
 
 
 def _hidden_slope(whole: WholeCheck, kinked: Sequence[CheckedOp]) -> Finding | None:

@@ -1,5 +1,11 @@
 """Kernels and rules that misbehave, bad calls, and the promise to change nothing."""
 
+import contextlib
+import functools
+import gc
+import itertools
+import sys
+
 import numpy as np
 import pytest
 
@@ -115,22 +121,53 @@ def test_nothing_changes(call):
     assert train(call) == train(lambda loss, feed: None)
 
 
-def test_an_interrupted_check_can_be_run_again():
-    calls = []
+def interrupted(call, after):
+    """Press Ctrl-C as the function call of this number begins. Gives the number of calls."""
+    calls = itertools.count(1)
 
-    def kernel(xp, x):
-        calls.append(1)
-        if len(calls) == limit:
+    def press(frame, event, argument):
+        if "debugger" in frame.f_code.co_filename and next(calls) == after:
             raise KeyboardInterrupt
-        return np.sin(x)
 
-    limit = 0
-    loss = loss_with(kernel, lambda dy, y, x: dy * fl.cos(x))
-    before, limit = str(loss.program), len(calls) + 12
-    with pytest.raises(KeyboardInterrupt):
-        fl.check_gradients(loss)
-    assert str(loss.program) == before and fl.check_gradients(loss).ok
-    np.testing.assert_array_equal(loss.program.var("w").value, normal(6, 5))
+    with contextlib.suppress(KeyboardInterrupt):
+        before = sys.gettrace()
+        sys.settrace(press)
+        try:
+            call()
+        finally:
+            sys.settrace(before)
+    return next(calls) - 1
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_an_interrupt_at_any_point_changes_nothing(call):
+    def fresh():
+        return rnn(lambda x, h, w: fl.dropout(fl.tanh(x + w * h), 0.3), normal(3, 2), w=0.5)
+
+    def state(loss, feed):
+        program = loss.program
+        return str(program), program.runs, program.var("w").value, str(call(loss, feed))
+
+    expected, case = state(*fresh()), fresh()
+    total = interrupted(functools.partial(call, *case), 0)
+    for after in np.linspace(1, total, 25, dtype=int):
+        case = fresh()
+        assert interrupted(functools.partial(call, *case), after) >= after
+        assert state(*case) == expected
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_running_again_holds_no_more_memory(call):
+    loss, feed = rnn(lambda x, h, w: fl.tanh(x + w * h), normal(30, 2), w=0.5)
+
+    def objects_after(lengths):
+        for length in lengths:
+            call(loss, {"x": feed["x"][:length]})
+        gc.collect()
+        return len(gc.get_objects())
+
+    settled = objects_after([1, 2, 3, 4])
+    assert objects_after(range(5, 30)) - settled < 20
 
 
 def test_a_long_check_shows_progress(monkeypatch, capsys):

@@ -264,7 +264,7 @@ def test_a_rule_that_is_wrong_only_for_the_real_upstream_gradient():
 
 def test_a_missing_term_is_not_taken_for_repeated_indices():
     with fl.override_gradient("softmax", lambda dy, y, x: dy * y * (1 - y)):
-        assert fl.check_op(fl.softmax, normal(2, 3)).findings[0].mistake == "unknown"
+        assert fl.check_op(fl.softmax, normal(2, 3)).findings[0].mistake == "not_mixed"
 
 
 def test_a_rule_that_is_used_only_inside_the_loss():
