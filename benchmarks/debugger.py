@@ -82,10 +82,12 @@ def gradcheck_seconds(torch):
 def against_gradcheck(torch):
     theirs = gradcheck_seconds(torch)
     for every_element in (False, True):
-        check = functools.partial(fl.check_gradients, *small_lstm(), every_element)
-        times = [once(check) for _ in range(3)]
+        first, check = (
+            functools.partial(fl.check_gradients, *small_lstm(), every_element) for _ in range(2)
+        )
+        times = once(first), once(check), min(once(check), once(check))
         check().raise_if_failed()
-        ratios = (f"{duration(t)} ({theirs / t:.0f}x)" for t in (times[0], min(times[1:])))
+        ratios = (f"{duration(t)} ({theirs / t:.0f}x)" for t in times)
         yield f"every_element={every_element}", *ratios, duration(theirs)
 
 
@@ -104,5 +106,5 @@ def main():
     rows = ((name, *costs(*case)) for name, case in CASES.items())
     print_table("The debugger's cost in plain runs, all warm", header, rows)
     if torch := peer("torch"):
-        header = ["check_gradients", "First call", "Later calls", "gradcheck"]
+        header = ["check_gradients", "First call", "Another model", "Later calls", "gradcheck"]
         print_table("A 1,600-parameter, 20-step LSTM", header, against_gradcheck(torch))

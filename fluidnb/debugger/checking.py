@@ -8,20 +8,17 @@ from typing import Any
 
 import numpy as np
 
+from fluidnb.debugger.blame import Blame
 from fluidnb.debugger.comparison import Comparison, compare_input, compare_variable
 from fluidnb.debugger.cuts import missing_gradients
+from fluidnb.debugger.kernel_check import fitting_check
 from fluidnb.debugger.non_finite import non_finite_findings
-from fluidnb.debugger.op_findings import (
-    CheckedOp,
-    check_ops_alone,
-    prepare,
-    subjects_of,
-    upstream_of,
-    users_rule,
-)
-from fluidnb.debugger.probes import Subject, probes_of
+from fluidnb.debugger.op_findings import CheckedOp, check_op_alone, upstream_of
+from fluidnb.debugger.probes import probes_of
+from fluidnb.debugger.progress import with_progress
 from fluidnb.debugger.report import Finding, Report, count, names
 from fluidnb.debugger.study import Run, Study, padding_masks, study_of, weighted_sum
+from fluidnb.debugger.subjects import Subject, subjects_of
 from fluidnb.debugger.whole_check import WholeCheck
 from fluidnb.debugger.whole_findings import whole_findings
 from fluidnb.executor.feeding import Feed
@@ -77,7 +74,7 @@ class GradientCheck(Report):
             raise Error("That op is not between the checked variables and the loss.")
         with np.errstate(all="ignore"):
             for probe in probes_of(self.run, self.whole.records, checked.subject):
-                check = prepare(study, probe, thorough=True)
+                check = fitting_check(checked.subject, probe, thorough=True)
                 return [compare_input(check, i) for i in probe.varied]
         return []
 
@@ -130,10 +127,11 @@ def check_gradients(
 
 def _check(run: Run, every_element: bool) -> GradientCheck:
     study = run.study
-    subjects = study.memo("subjects", lambda: subjects_of(study))
+    subjects = study.memo("subjects", lambda: [*subjects_of(study)])
     records = run.record(study.memo("read", lambda: [*_to_record(study, subjects)]))
     whole = WholeCheck(run, records)
-    checked = check_ops_alone(run, records, subjects)
+    blame, queue = Blame(study, records), with_progress(subjects, "Checking ops")
+    checked = [check_op_alone(run, records, subject, blame) for subject in queue]
     said = {(f.op, f.headline): f for one in checked for f in one.findings}
     findings = list(said.values())
     findings += [*non_finite_findings(run, records), *missing_gradients(study)]
@@ -173,10 +171,11 @@ def _overrides_not_checked(study: Study) -> Iterator[Finding]:
 
 def _to_record(study: Study, subjects: list[Subject]) -> Iterator[Variable]:
     yield from (*WholeCheck.needs(study), study.loss)
-    for op, grad_op, *_ in subjects:
+    for subject in subjects:
+        op = subject.op
         yield from (v for v in (*op.inputs, *op.outputs) if v.kind != "constant")
         yield from padding_masks(op.outputs[0])
-        yield from upstream_of(study, op) if users_rule(op, grad_op) else ()
+        yield from upstream_of(study, op) if subject.rule else ()
 
 
 def check_op(op: Callable[..., Any], *samples: Any, order: int = 1, **attrs: Any) -> GradientCheck:

@@ -7,9 +7,25 @@ import numpy as np
 
 from fluidnb.debugger.noise import noise, norm
 from fluidnb.debugger.op_check import OpCheck, joined
-from fluidnb.debugger.slopes import EPSILON, ROUNDINGS
-from fluidnb.debugger.structure import leaves_of
-from fluidnb.program import DType, Operator
+from fluidnb.debugger.probes import Probe
+from fluidnb.debugger.slopes import EPSILON, ROUNDINGS, Verdict
+from fluidnb.debugger.structure import could_be_elementwise, inside
+from fluidnb.debugger.subjects import Subject
+from fluidnb.program import Array
+
+
+def fitting_check(subject: Subject, probe: Probe, thorough: bool = False) -> OpCheck:
+    """A check that suits the op's kernel. A user's is examined if a glance leaves any doubt."""
+    check = OpCheck(probe, subject.is_elementwise)
+    indices = [
+        i for i in probe.varied if subject.is_users and probe.inputs[i].size and check.y.size
+    ]
+    if not any(thorough or check.glance(i) != Verdict.VERIFIED for i in indices):
+        return check
+    if inside(probe.op) is None and could_be_elementwise(probe.op):
+        check.elementwise = all(_acts_elementwise(check, i) for i in indices)
+    epsilon = max(_epsilon(check, i) for i in indices)
+    return check if epsilon == EPSILON else OpCheck(probe, check.elementwise, epsilon)
 
 
 def kernel_repeats(check: OpCheck) -> bool:
@@ -31,8 +47,8 @@ def rule_is_linear(check: OpCheck, size: float) -> bool:
     )
 
 
-def kernel_precision(check: OpCheck, index: int) -> DType:
-    """The narrowest float type that shows in a kernel's results, though it was given float64."""
+def _epsilon(check: OpCheck, index: int) -> float:
+    """The precision that shows in a kernel's results, though it was given float64."""
     x = check.probe.inputs[index]
     direction = np.where(np.isfinite(x), x + (x == 0), 0) * noise(x.shape, 6)
 
@@ -40,45 +56,25 @@ def kernel_precision(check: OpCheck, index: int) -> DType:
         after = check.forward(index, x + step * direction)
         return (after - check.forward(index, x - step * direction)) / step
 
-    coarse = slopes(1e-2)
+    coarse, middling, fine = slopes(1e-2), slopes(1e-3), slopes(1e-9)
     # Only outputs whose change float64 would show clearly can tell, and a step function's cannot.
     telling = np.isfinite(coarse) & (np.abs(coarse) > 1e-3 * np.abs(check.y))
-
-    def blurred(step: float, by: float) -> bool:
-        agrees = np.abs(slopes(step) - coarse) < by * np.abs(coarse)
-        return bool(2 * np.count_nonzero(agrees & telling) < np.count_nonzero(telling))
-
     # Where the op is smooth, a tiny step must agree with a middling one better than a coarse does.
-    middling, fine = slopes(1e-3), slopes(1e-9)
-    drift = np.abs(coarse - middling)
+    drift, rounding = np.abs(coarse - middling), 1e10 * ROUNDINGS * EPSILON * np.abs(check.y)
     smooth = telling & (drift < 1e-2 * np.abs(middling))
-    off = np.abs(fine - middling) > 0.1 * drift + 1e-4 * np.abs(
-        middling
-    ) + 1e10 * ROUNDINGS * EPSILON * np.abs(check.y)
-    if (
-        4 * np.count_nonzero(smooth & off)
-        > np.count_nonzero(smooth)
-        >= np.count_nonzero(telling) / 2
-    ):
-        return np.dtype("float32")
-    is_half = blurred(1e-9, 0.5) and blurred(1e-4, 0.5) and not blurred(2e-2, 0.2)
-    return np.dtype("float16" if is_half else "float64")
+    off = np.abs(fine - middling) > 0.1 * drift + 1e-4 * np.abs(middling) + rounding
+    if 4 * (smooth & off).sum() > smooth.sum() >= telling.sum() / 2:
+        return float(np.finfo(np.float32).eps)
+
+    def blurred(found: Array, by: float) -> bool:
+        agrees = np.abs(found - coarse) < by * np.abs(coarse)
+        return bool(2 * (agrees & telling).sum() < telling.sum())
+
+    is_half = blurred(fine, 0.5) and blurred(slopes(1e-4), 0.5) and not blurred(slopes(2e-2), 0.2)
+    return float(np.finfo(np.float16).eps) if is_half else EPSILON
 
 
-def rule_precision(grad_op: Operator | None) -> DType | None:
-    """A float type that a rule converts to, if that is narrower than what it was given."""
-    if grad_op is None or grad_op.body is None or grad_op.body.source is None:
-        return None
-    assert grad_op.forward is not None
-    given = [
-        v.dtype.itemsize for v in (*grad_op.forward.inputs, *grad_op.forward.outputs) if v.is_float
-    ]
-    casts = [leaf for leaf in leaves_of(grad_op) if leaf.type == "cast" and leaf.inputs[0].is_float]
-    narrow = [v.dtype for leaf in casts for v in leaf.outputs if v.is_float and not v.weak]
-    return next((dtype for dtype in narrow if dtype.itemsize < min(given)), None)
-
-
-def acts_elementwise(check: OpCheck, index: int) -> bool:
+def _acts_elementwise(check: OpCheck, index: int) -> bool:
     """Whether moving some elements of an input leaves the outputs of the others as they were."""
     x = check.probe.inputs[index]
     moved = x + 1e-3 * (np.abs(x) + (np.abs(x) < 1e-3)) * noise(x.shape, 7)

@@ -4,30 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from fluidnb import ops
 from fluidnb.control_flow import recurrent
 from fluidnb.debugger.structure import could_be_elementwise
-from fluidnb.debugger.study import Records, Run, Steps, loops_around, value_at
+from fluidnb.debugger.study import Records, Run, Steps, value_at
+from fluidnb.debugger.subjects import Subject
 from fluidnb.executor.feeding import Fed
 from fluidnb.executor.lowering import Options
 from fluidnb.executor.plan import Plan
 from fluidnb.program import Array, Dim, Operator, RunError, Scratch, Type, Variable
-from fluidnb.program.dims import names_in
 
 _INSTANCES = Dim("@instances")
-
-
-class Subject(NamedTuple):
-    """An op whose rule is to be checked."""
-
-    op: Operator
-    grad_op: Operator | None  # None if the rule gave nothing
-    inputs: list[int]  # those whose gradients matter
-    arrived: list[bool]  # which outputs have a gradient
 
 
 class _Compiled:
@@ -162,11 +153,10 @@ class Probe:
 
 def probes_of(run: Run, records: Records, subject: Subject) -> Iterator[Probe]:
     """One probe for all of an op's executions, or one each if their shapes can differ."""
-    study, (op, grad_op, varied, arrived) = run.study, subject
+    study, (op, grad_op, varied, arrived) = run.study, subject[:4]
     steps = list(records[op.outputs[0]])
-    variables = (*op.inputs, *op.outputs)
-    ragged = any(size.is_unknown for size in names_in(tuple(v.shape for v in variables)))
-    looped = [not ragged and bool(loops_around(v)) for v in op.inputs]
+    ragged = subject.is_ragged
+    looped = [not ragged and study.depth(v) > 0 for v in op.inputs]
     body = grad_op.body if grad_op else None
     key = ("probe", body or op, op.body, tuple(looped), run.training)
     compiled = study.memo(key, lambda: _Compiled(run, op, grad_op, looped))
@@ -180,7 +170,7 @@ def probes_of(run: Run, records: Records, subject: Subject) -> Iterator[Probe]:
         return
     for at in steps if ragged else steps[:1]:
         sizes = dict(run.fed.sizes)
-        for v in variables if ragged else ():
+        for v in (*op.inputs, *op.outputs) if ragged else ():
             found = zip(v.shape, np.shape(value_at(records, v, at)), strict=True)
             sizes |= {size: n for size, n in found if isinstance(size, Dim)}
         inputs = [_exact(records, v, at) for v in op.inputs]

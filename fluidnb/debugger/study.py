@@ -13,12 +13,12 @@ from fluidnb import ops
 from fluidnb.backward.generate import find_all, generate, require_loss
 from fluidnb.backward.paths import Stops, find_paths
 from fluidnb.control_flow import Loop, LoopDef
-from fluidnb.debugger import structure
 from fluidnb.debugger.noise import noise
+from fluidnb.debugger.structure import is_elementwise
 from fluidnb.executor.feeding import Fed, Feed, read_feed
 from fluidnb.executor.lowering import Options, Tap
 from fluidnb.executor.plan import Plan, needed_ops
-from fluidnb.executor.tiering import is_hot
+from fluidnb.executor.tiering import is_hot, try_compiling
 from fluidnb.program import Array, GradientError, Operator, Program, Variable
 from fluidnb.program.copying import copy_program
 from fluidnb.program.program import require_visible
@@ -154,13 +154,7 @@ class Study:
         return self.memo(variable.block, lambda: len(loops_around(variable)))
 
     def is_elementwise(self, op: Operator) -> bool:
-        return self.memo(("elementwise", op), lambda: structure.is_elementwise(op))
-
-    def could_be_elementwise(self, op: Operator) -> bool:
-        return self.memo(("shapes", op), lambda: structure.could_be_elementwise(op))
-
-    def is_users(self, op: Operator) -> bool:
-        return self.memo(("users", op), lambda: structure.is_users(op))
+        return self.memo(("elementwise", op), lambda: is_elementwise(op))
 
     @cached_property
     def _places(self) -> dict[Operator, int]:
@@ -278,14 +272,14 @@ class Run:
         If that is enough work to pay for it, the program is compiled.
         """
         plan = self.plan([fetch], taps)
+        fed = Fed({**self.leaves, **changes}, self.fed.sizes)
         plan.work += count * plan.cost(self.fed)
 
         def plain() -> Any:
             return self.compute([fetch], taps, changes)[0]
 
-        if not is_hot(plan):
+        if not (is_hot(plan) and try_compiling(plan, fed)):
             return plain
-        fed = Fed({**self.leaves, **changes}, self.fed.sizes)
         function, inputs = plan.compiled(fed), plan.inputs(fed)
         settings = function.settings_for(self.fed.sizes, KeyError)
         counter, callbacks = (plan.program.seed, self.number), [*taps.values()]

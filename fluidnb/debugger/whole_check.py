@@ -108,13 +108,13 @@ class WholeCheck:
     def along(self, variables: Sequence[Variable], seed: int) -> Projection:
         """Compare along a random direction in these variables."""
         direction = self.direction(variables, seed)
-        terms = [self.gradient(v) * d for v, d in direction.items()]
+        terms = (self.gradient(v) * d for v, d in direction.items())
+        sums, norms = np.array([(term.sum(), norm(term)) for term in terms]).T
 
         def change(step: float) -> float:
             return self.change({v: self.point[v] + step * d for v, d in direction.items()})
 
-        claimed, scale = sum(t.sum() for t in terms), norm(np.array([*map(norm, terms)]))
-        return compare(change, claimed, scale, self.size, self._rounded)
+        return compare(change, sums.sum(), norm(norms), self.size, self._rounded)
 
     def nearby(self) -> Projection:
         """Compare at a point close by, where no input sits exactly on a kink."""
