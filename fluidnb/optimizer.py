@@ -219,7 +219,7 @@ class Optimizer:
         if self.clip_value is not None:
             gradients = [ops.clip(g, -self.clip_value, self.clip_value) for g in gradients]
         if self.clip_norm is not None:
-            gradients = clip_by_global_norm(*gradients, limit=self.clip_norm)
+            gradients = [*clip_by_global_norm(*gradients, limit=self.clip_norm)]
         return gradients
 
     def _steps(

@@ -52,7 +52,10 @@ class RealRows:
                 if any(self._keeps_rows(type, x, y) for x in inputs if x in self._rows):
                     self._rows.add(y)
             # `outer[t, row]` reads padding, and a softmax over the batch leaves zeros there.
-            if (crosses_rows or type in ("gather", "take_along_axis")) and result in self._rows:
+            looks_up = type in ("gather", "take_along_axis") and inputs[0] not in self._rows
+            if (
+                crosses_rows or (looks_up and self._batch in inputs[0].shape)
+            ) and result in self._rows:
                 result = self._filled(result)
         return result
 
@@ -63,7 +66,7 @@ class RealRows:
         return y.shape[:1] == (self._batch,) and (is_plain or keeps_axes)
 
     def _filled(self, x: Variable) -> Variable:
-        filled: Variable = skip_padding(x, self._padding.active, self._padding.longest)
+        filled = skip_padding(x, self._padding.active, self._padding.longest)
         self._rows.add(filled)
         return filled
 

@@ -47,8 +47,7 @@ def embedding(
         shape = require_count("rows", rows), require_count("size", size)
         dtype = ids.program.default_float if dtype is None else dtype
         table = parameter("table", shape, dtype, initializer=initializer)
-        vectors: Variable = ops.embedding(table, ids)
-        return vectors
+        return ops.embedding(table, ids)
 
 
 @function

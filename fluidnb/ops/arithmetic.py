@@ -113,8 +113,7 @@ def _(dy: Any, y: Any, x: Any, factor: float) -> Any:
 def power(a: Any, b: Any) -> Variable:
     """a ** b"""
     fixed = isinstance(b, Real) and isinstance(a, Variable) and a.is_float
-    result: Variable = pow(a, b) if fixed else _power(a, b)
-    return result
+    return pow(a, b) if fixed else _power(a, b)
 
 
 def _shares(dy: Any, a_wins: Any, b_wins: Any) -> Any:

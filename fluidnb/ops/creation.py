@@ -52,7 +52,7 @@ def full(shape: Any, fill_value: Any, dtype: Any = None) -> Variable:
         return ops.broadcast_to(constant(fill_value, dtype), shape)
     program = open_program("fl.zeros, fl.ones or fl.full")
     chosen = program.default_float if dtype is None else as_dtype(dtype)
-    variable: Variable = fill_constant(as_shape(shape), fill_value, chosen)
+    variable = fill_constant(as_shape(shape), fill_value, chosen)
     variable.weak = dtype is None
     return variable
 
@@ -117,7 +117,7 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Va
         return constant(np.arange(*_finite(start=start, stop=stop, step=step)), dtype)
     first, end = as_size(start), as_size(stop)
     span: Size = end - first if step > 0 else first - end
-    values: Variable = iota((span - smaller(span, 0) + abs(step) - 1) // abs(step))
+    values = iota((span - smaller(span, 0) + abs(step) - 1) // abs(step))
     if (first, step) != (0, 1):
         values = values * step + first
     return values if dtype is None else values.astype(dtype)
@@ -144,8 +144,8 @@ def eye(N: Any, M: Any = None, k: int = 0, dtype: Any = None) -> Variable:
     """N rows of M columns, or of N, with ones on the k-th diagonal and zeros elsewhere."""
     rows, columns = require_size("N", N), require_size("M", N if M is None else M)
     program = open_program("fl.eye")
-    places = iota(columns) - iota(rows)[:, None] == require_count("k", k, -np.inf)
-    variable: Variable = places.astype(program.default_float if dtype is None else dtype)
+    places: Variable = iota(columns) - iota(rows)[:, None] == require_count("k", k, -np.inf)
+    variable = places.astype(program.default_float if dtype is None else dtype)
     variable.weak = dtype is None
     return variable
 
@@ -162,6 +162,6 @@ def one_hot(labels: Any, classes: Any, dtype: Any = None) -> Variable:
     """1 at each of the integer `labels` on a new last axis of size `classes`, 0 elsewhere."""
     (labels,) = variables("one_hot", labels)
     chosen = labels.program.default_float if dtype is None else as_dtype(dtype)
-    variable: Variable = _one_hot(labels, require_size("classes", classes), chosen)
+    variable = _one_hot(labels, require_size("classes", classes), chosen)
     variable.weak = dtype is None
     return variable

@@ -102,8 +102,7 @@ def _(dy: Any, y: Any, x: Any, key: Key) -> Any:
 
 def exactly(x: Variable, key: Key, shape: Shape) -> Variable:
     """x[key], where the caller knows the result's shape because the bounds are in range."""
-    result: Variable = _slice(x, key, shape)
-    return result
+    return _slice(x, key, shape)
 
 
 @primitive(same, public=False)
@@ -225,7 +224,7 @@ def index(x: Any, key: Any) -> Variable:
             parts += _index_arrays(x, axis, item) if isinstance(item, Variable) else [item]
     arrays = [part for part in parts if isinstance(part, Variable)]
     key = tuple(ARRAY if isinstance(part, Variable) else part for part in parts)
-    result: Variable = gather(x, *arrays, key=key) if arrays else _slice(x, key)
+    result = gather(x, *arrays, key=key) if arrays else _slice(x, key)
     bounds = [b for part in key if isinstance(part, slice) for b in (part.start, part.stop)]
     if any(isinstance(b, Dim) and len({n > 0 for n in b.terms.values()}) > 1 for b in bounds):
         # The shape takes `time - 3` to count from the start, which it does only on a long axis.
@@ -286,8 +285,7 @@ def _places(mask: Variable) -> Variable:
     for op in (op for block in visible for op in reversed(block.ops)):
         if op.definition is argwhere and op.inputs[0] is mask:
             return op.outputs[0]
-    result: Variable = argwhere(mask)
-    return result
+    return argwhere(mask)
 
 
 @function
@@ -343,5 +341,4 @@ def _segment_sum(xp: Any, x: Any, ids: Any, *, count: Size) -> Any:
 @function
 def segment_sum(x: Any, ids: Any, count: Any) -> Variable:
     """`count` rows, of which row i is the sum of the rows of x whose entry in ids is i."""
-    result: Variable = _segment_sum(x, ids, require_size("count", count))
-    return result
+    return _segment_sum(x, ids, require_size("count", count))

@@ -61,8 +61,7 @@ def reshape(x: Any, shape: Any) -> Variable:
         if sizes.count(-1) > 1 or rest == 0:
             raise ShapeError(f"The -1 in {show_shape(sizes)} could stand for several sizes.")
         sizes = replaced(sizes, sizes.index(-1), x.size // rest)
-    result: Variable = _reshape(x, sizes)
-    return result
+    return _reshape(x, sizes)
 
 
 @primitive(lambda x, shape: shape, view=True, public=False)
@@ -126,7 +125,7 @@ def swapaxes(x: Any, axis1: int, axis2: int) -> Variable:
     """x with axis1 and axis2 exchanged."""
     (x,) = variables("swapaxes", x)
     a, b = axis_of(axis1, x.ndim), axis_of(axis2, x.ndim)
-    return x.transpose([{a: b, b: a}.get(i, i) for i in range(x.ndim)])  # type: ignore[no-any-return]
+    return transpose(x, [{a: b, b: a}.get(i, i) for i in range(x.ndim)])
 
 
 @function
@@ -139,8 +138,7 @@ def moveaxis(x: Any, source: Any, destination: Any) -> Variable:
     order = [i for i in range(x.ndim) if i not in moved]
     for place, axis in sorted(zip(places, moved, strict=True)):
         order.insert(place, axis)
-    result: Variable = x.transpose(order)
-    return result
+    return transpose(x, order)
 
 
 @primitive(same, view=True)
@@ -176,8 +174,7 @@ def _(dy: Any, y: Any, x: Any) -> Any:
 @function
 def broadcast_to(x: Any, shape: Any) -> Variable:
     """x, repeated along its missing axes and those of size 1."""
-    result: Variable = _broadcast_to(x, as_shape(shape))
-    return result
+    return _broadcast_to(x, as_shape(shape))
 
 
 def broadcast_axes(small: Shape, large: Shape) -> list[int]:
@@ -244,8 +241,7 @@ def concatenate(arrays: Sequence[Any], axis: int | None = 0) -> Variable:
     parts = _parts("concatenate", arrays)
     if axis is None:
         parts = [ravel(part) for part in variables("concatenate", *parts)]
-    result: Variable = _concatenate(*parts, axis=0 if axis is None else axis)
-    return result
+    return _concatenate(*parts, axis=0 if axis is None else axis)
 
 
 @composite(promote="all")
@@ -270,8 +266,7 @@ def _(dy: Any, y: Any, *parts: Any, axis: int) -> Any:
 @function
 def stack(arrays: Sequence[Any], axis: int = 0) -> Variable:
     """A list of arrays of one shape, joined along a new axis."""
-    result: Variable = _stack(*_parts("stack", arrays), axis=axis)
-    return result
+    return _stack(*_parts("stack", arrays), axis=axis)
 
 
 @function

@@ -85,8 +85,7 @@ def where(condition: Any, a: Any, b: Any) -> Variable:
     """a where the condition holds, b elsewhere. Both are computed; fl.cond computes only one."""
     others = [operand for operand in (a, b) if isinstance(operand, Variable)]
     condition = variables("where", condition, *others)[0]
-    result: Variable = _where(condition if condition.dtype == BOOL else condition != 0, a, b)
-    return result
+    return _where(condition if condition.dtype == BOOL else condition != 0, a, b)
 
 
 @primitive(elementwise, conditions=1, elementwise=True, public=False)
@@ -115,8 +114,7 @@ def _(dy: Any, y: Any, x: Any) -> Any:
 @function
 def cast(x: Any, dtype: Any) -> Variable:
     """x in another dtype. A gradient passes between floats only."""
-    result: Variable = _cast(x, as_dtype(dtype))
-    return result
+    return _cast(x, as_dtype(dtype))
 
 
 @composite(differentiable=False)
@@ -139,8 +137,7 @@ def _(dy: Any, y: Any, x: Any) -> Any:
 @function
 def identity(x: Any) -> Variable:
     """x, as a new variable. For a size it is the identity matrix, as in NumPy."""
-    result: Variable = ops.eye(x) if isinstance(x, Integral | Dim) else _identity(x)
-    return result
+    return ops.eye(x) if isinstance(x, Integral | Dim) else _identity(x)
 
 
 @composite(promote="to_float")

@@ -129,8 +129,7 @@ def layer_norm(
 ) -> Variable:
     """x, standardised over the given axes of each example, times scale, plus bias."""
     scale, bias = 1 if scale is None else scale, 0 if bias is None else bias
-    result: Variable = _layer_norm(x, scale, bias, axis, epsilon)
-    return result
+    return _layer_norm(x, scale, bias, axis, epsilon)
 
 
 @composite(promote="to_float")

@@ -125,8 +125,7 @@ def einsum(subscripts: str, *operands: Any, optimize: Any = True) -> Variable:
     """
     if not isinstance(subscripts, str) or not operands:
         raise ShapeError('einsum takes subscripts and then operands: `einsum("ij->ji", a)`.')
-    result: Variable = _einsum(*operands, subscripts=subscripts)
-    return result
+    return _einsum(*operands, subscripts=subscripts)
 
 
 def _parse(subscripts: str, operands: tuple[Variable, ...]) -> tuple[list[str], str]:

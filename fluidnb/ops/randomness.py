@@ -58,8 +58,7 @@ def dropout(x: Any, rate: float = 0.5) -> Variable:
     Every training run and every step of a loop draws a fresh mask. Otherwise x passes unchanged.
     """
     (x,) = variables("dropout", x)
-    result: Variable = _dropout(x, rate, x.program.count("random stream"))
-    return result
+    return _dropout(x, rate, x.program.count("random stream"))
 
 
 @composite(differentiable=False)
@@ -80,7 +79,7 @@ def _draw(op: OpDef, shape: Any, dtype: Any) -> Variable:
     chosen = program.default_float if dtype is None else as_dtype(dtype)
     if chosen.kind != "f":
         raise ShapeError(f"{op.type} draws floats, but the dtype is {chosen}.")
-    variable: Variable = op(as_shape(shape), program.count("random stream"), chosen)
+    variable = op(as_shape(shape), program.count("random stream"), chosen)
     variable.weak = dtype is None
     return variable
 

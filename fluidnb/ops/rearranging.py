@@ -113,8 +113,7 @@ def triu(xp: Any, x: Any, k: int = 0) -> Any:
 
 
 def _diagonals(x: Variable) -> Variable:
-    offsets: Variable = ops.iota(x.shape[-1]) - ops.iota(x.shape[axis_of(-2, x.ndim)])[:, None]
-    return offsets
+    return ops.iota(x.shape[-1]) - ops.iota(x.shape[axis_of(-2, x.ndim)])[:, None]
 
 
 def _offset(k: Any) -> int:

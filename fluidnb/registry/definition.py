@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, ClassVar, Literal, Self, TypeAlias, TypeVar
+from typing import Any, ClassVar, Literal, Self, TypeAlias, TypeVar, cast
 
 import numpy as np
 
@@ -122,12 +122,14 @@ class OpDef:
     def _one_off(self) -> OpDef:
         return replace(self, registered=False)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: Any, **kwargs: Any) -> Variable:
+        """Add the op. One with several outputs gives a tuple, which unpacks as a variable does."""
         if self.kernel is None:
             raise Error(f"`{self.type}` ops are generated, so they cannot be added by hand.")
-        if not kwargs and not self.defaults and len(args) == len(self.input_names):
-            return apply(self._pinned, args, {})
-        return apply(self._pinned, *self._bind(args, kwargs))
+        is_plain = not kwargs and not self.defaults and len(args) == len(self.input_names)
+        inputs, attrs = (args, {}) if is_plain else self._bind(args, kwargs)
+        result = apply(self._pinned, inputs, attrs)
+        return cast(Variable, result)
 
     def _bind(self, args: tuple[Any, ...], kwargs: Attrs) -> tuple[list[Any], Attrs]:
         count = len(args) if self.variadic else len(self.input_names)
