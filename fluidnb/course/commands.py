@@ -15,7 +15,7 @@ from typing import Any, TextIO
 
 from fluidnb.course import handouts
 from fluidnb.course.grading import confinement
-from fluidnb.course.grading.job import Grade, Limits, Settings
+from fluidnb.course.grading.job import MAX_JOBS, Grade, Limits, Settings
 from fluidnb.program import FileError
 
 
@@ -47,7 +47,8 @@ def register(commands: Any) -> None:
     add("--resume", action="store_true", help="keep the rows, and grade only what has changed")
     _add_paths(command, "--checks", "FILE", "grade by the lessons in this Python file")
     _add_paths(command, "--include", "PATH", "a file or folder that the notebooks read")
-    add("--jobs", type=_above(0, int), metavar="N", help="notebooks at once (default: one a core)")
+    words = f"notebooks at once (default: one a core, up to {MAX_JOBS})"
+    add("--jobs", type=_above(0, int), metavar="N", help=words)
     add("--scheduler", metavar="ADDRESS", help="grade on this Dask cluster")
     for option, unit, least, default, words in (
         ("--timeout", "SECONDS", 0, limits.seconds, "for each cell and each exercise"),

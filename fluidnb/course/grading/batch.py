@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from fluidnb.course.grading.examining import grade
-from fluidnb.course.grading.job import Grade, Problem, Settings
+from fluidnb.course.grading.job import MAX_JOBS, Grade, Problem, Settings
 from fluidnb.program import Error
 
 MAX_BYTES = 256 * 2**20
@@ -78,7 +78,7 @@ def read(file: Path) -> bytes | Grade:
 
 
 def workers(jobs: int | None, scheduler: str | None) -> AbstractContextManager[Submit]:
-    return _on_dask(scheduler) if scheduler else _on_threads(jobs or _cores())
+    return _on_dask(scheduler) if scheduler else _on_threads(jobs or min(_cores(), MAX_JOBS))
 
 
 def _cores() -> int:

@@ -6,6 +6,7 @@ import struct
 import sys
 from contextlib import suppress
 
+import fluidnb
 from fluidnb import assets
 
 MAX_FILE_BYTES = 2**30
@@ -41,7 +42,7 @@ def confine(scratch: str) -> None:
     everything = 2 ** min(12 + level, 15) - 1  # each early version added one right to files
     rights = (everything, _CONNECT_TCP * (level >= 4), _SIGNALS_AND_ABSTRACT_SOCKETS * (level >= 6))
     rules = _call(_CREATE_RULESET, struct.pack("=QQQ", *rights), 24, 0)
-    software = [*_SYSTEM, *sys.path, sys.prefix, sys.base_prefix]
+    software = [*_SYSTEM, *sys.path, sys.prefix, sys.base_prefix, *fluidnb.__path__]
     software += [str(assets.folder(name).resolve()) for name in ("widgets", "kernels")]
     software += os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)
     for folders, allowed in ((software, _READ_AND_EXECUTE), ([scratch, *_SHARED], everything)):

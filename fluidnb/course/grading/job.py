@@ -13,6 +13,9 @@ from fluidnb.course.catalog import lessons_in
 from fluidnb.course.exercises import Lesson
 from fluidnb.course.results import ScoreCard
 
+# By default. A container sees more cores than it may use, and crowded notebooks would time out.
+MAX_JOBS = 8
+
 
 class Cancelled(BaseException):
     """The batch was interrupted. It is no `Exception`, so no criterion takes it for a fault."""
