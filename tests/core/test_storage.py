@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import fluidnb as fl
 from fluidnb.registry import user_ops
 from fluidnb.storage import load, save
-from tests.core import version_1
+from tests.core import version_1, version_1_ops
 from tests.core.random_programs import random_program
 from tests.core.support import assert_gradients, normal, refused, run, snapshot
 from tests.core.test_custom_ops import define_cube
@@ -84,6 +84,17 @@ def test_the_version_1_file_gives_its_recorded_results():
     evaluated = run(program.var("loss"), version_1.FEED)
     np.testing.assert_allclose([evaluated, *version_1.train(program, 3)], version_1.RECORDED, 1e-12)
     assert fl.append_backward(program.var("loss"))[0][1] is program.var("cell/w@GRAD")
+
+
+def test_every_op_means_what_it_did_in_version_1():
+    version_1_ops.define_scaled()
+    program = load(version_1_ops.PATH)
+    feed, expected = (version_1_ops.stored(program, folder) for folder in ("feed", "result"))
+    assert len(expected) > 300
+    found = fl.Executor(backend="numpy").run(program, feed, [*expected], training=True)
+    for (name, wanted), value in zip(expected.items(), found, strict=True):
+        tolerance = 1e-9 if wanted.dtype == np.float64 else 1e-5
+        np.testing.assert_allclose(value, wanted, tolerance, tolerance, err_msg=name, strict=True)
 
 
 @settings(max_examples=15)
