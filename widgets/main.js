@@ -20,7 +20,7 @@ const PANELS = {
 const STOPPED = "The kernel that drew this has stopped. Run the cell again to use it.";
 
 /** @param {{model: import("./kernel.js").Model, el: HTMLElement}} host */
-function render({ model, el }) {
+export function render({ model, el }) {
   const kernel = new Kernel(model);
   const message = h("pre");
   const dismiss = button("Dismiss", () => kernel.set({ error: "" }));

@@ -1,6 +1,6 @@
 /** The graph view in an exported page, with a stand-in for Python that has its answers ready. */
 
-import main from "./main.js";
+import { render } from "./main.js";
 
 /**
  * @typedef {object} Contents
@@ -10,7 +10,7 @@ import main from "./main.js";
  */
 
 /** @param {HTMLElement} el @param {Contents} contents */
-export default function show(el, { states, details }) {
+export function showPage(el, { states, details }) {
   for (const { scene, folds } of states) {
     const missing = scene.nodes.flatMap(({ fold }, i) =>
       fold === null || fold in folds || fold in states[0].folds
@@ -52,7 +52,7 @@ export default function show(el, { states, details }) {
       set("_scene", state.scene);
     },
   };
-  main.render({
+  render({
     el,
     model: {
       get: (name) => traits[name],

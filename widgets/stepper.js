@@ -114,12 +114,14 @@ export function stepperPanel(kernel) {
       }),
     );
   });
-  kernel.watch(["_sheet", "selection"], () => {
+  function showStation() {
     const { station } = cursor;
     [...stations.children].forEach((chip, i) => (chip.ariaPressed = String(i === station)));
     const chip = /** @type {HTMLElement | undefined} */ (stations.children[station]);
     if (chip) stations.scrollLeft = chip.offsetLeft - (stations.clientWidth - chip.clientWidth) / 2;
-  });
+  }
+  kernel.watch(["_sheet", "selection"], showStation);
+  requestAnimationFrame(showStation); // by then the chips have their widths
   kernel.watch(["_sheet", "step", "inner_steps", "direction", "selection"], () => {
     const { sheet, step, backward } = cursor;
     const words = [backward ? "← backward" : "forward →", `step ${cursor.steps.join(", ")}`];

@@ -158,7 +158,7 @@ def padding(is_real: Array, height: float) -> str:
             lines = "".join(f"M{x} {height}l{height} {-height}" for x in range(-120, 1200, 7))
             cover = tag("rect", width="100%", height="100%", class_="plot")
             inside = cover + tag("path", d=lines, class_="hatch")
-            inside += text("padding", "50%", height / 2 + 3.5, "middle cell") * (
+            inside += text("padding", "50%", height / 2 + 3.5, "middle cell halo") * (
                 length * 6 > len(is_real)
             )
             left, width = _percent(start / len(is_real)), _percent(length / len(is_real))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import base64
 import gzip
-import hashlib
 import json
 import re
 from collections.abc import Callable
@@ -18,21 +17,7 @@ from fluidnb.views.markup import style_sheet
 
 STYLE_SHEETS = ("theme.css", "views.css", "graph.css", "charts.css", "panels.css")
 MAX_STATES, MAX_NODES = 100, 12_000  # what an exported page holds, over all its folds
-_IMPORT = re.compile(r'(?<=from )"\./(\w+\.js)"')
-
-# A widget's code is loaded from a blob, where relative imports fail. So each module becomes a
-# blob too, and its imports point at the others. Views in one page share the result.
-_LINKER = """
-const link = (sources) => {
-  const urls = {};
-  for (const [name, source] of sources) {
-    const linked = source.replace(/from "\\.\\/(\\w+\\.js)"/g, (_, file) => `from "${urls[file]}"`);
-    urls[name] = URL.createObjectURL(new Blob([linked], { type: "text/javascript" }));
-  }
-  return import(urls[sources.at(-1)[0]]);
-};
-const entry = (await (globalThis[Symbol.for("fluidnb %s")] ??= link(%s))).default;
-"""
+_IMPORT = re.compile(r'^import [^;]* from "\./(\w+\.js)";$', re.MULTILINE)
 
 _PAGE = """<!doctype html>
 <html lang="en">
@@ -53,7 +38,7 @@ body { margin: 12px; background: var(--jp-layout-color1); color-scheme: light da
 <script type="module">%s
 const packed = new Blob([Uint8Array.from(atob("%s"), (c) => c.charCodeAt(0))]).stream();
 const unpacked = packed.pipeThrough(new DecompressionStream("gzip"));
-entry(document.body, await new Response(unpacked).json());
+showPage(document.body, await new Response(unpacked).json());
 </script>
 </body>
 </html>
@@ -61,8 +46,11 @@ entry(document.body, await new Response(unpacked).json());
 
 
 @cache
-def linked(entry: str) -> str:
-    """JavaScript that leaves the default export of a module of `widgets/` in `entry`."""
+def bundle(entry: str) -> str:
+    """A module of `widgets/` joined with those that it imports, which share its top-level names.
+
+    A widget's code is loaded from a blob, where relative imports fail.
+    """
     sources: dict[str, str] = {}
 
     def add(name: str) -> None:
@@ -70,11 +58,10 @@ def linked(entry: str) -> str:
         for imported in _IMPORT.findall(source):
             if imported not in sources:
                 add(imported)
-        sources[name] = re.sub(r"/\*\*.*?\*/|(?<=\n) +", "", source, flags=re.DOTALL)
+        sources[name] = _IMPORT.sub("", source)
 
     add(entry)
-    modules = json.dumps([*sources.items()]).replace("<", "\\x3c")  # it may go in a <script>
-    return _LINKER % (hashlib.sha256(modules.encode()).hexdigest()[:16], modules)
+    return re.sub(r"/\*\*.*?\*/|(?<=\n) +", "", "".join(sources.values()), flags=re.DOTALL)
 
 
 def to_page(
@@ -108,4 +95,4 @@ def to_page(
     drawing.refold(start)
     contents = json.dumps({"states": states, "details": details}).encode()
     packed = base64.b64encode(gzip.compress(contents, mtime=0)).decode()
-    return _PAGE % (style_sheet(*STYLE_SHEETS), drawing.picture(), linked("page.js"), packed)
+    return _PAGE % (style_sheet(*STYLE_SHEETS), drawing.picture(), bundle("page.js"), packed)

@@ -118,7 +118,7 @@ class View(Pictured, anywidget.AnyWidget):
     to a variable, an op or a name. `step` is the time index in a loop, and `inner_steps` are
     those in the loops inside it."""
 
-    _esm = page.linked("main.js") + "export default entry;\n"
+    _esm = page.bundle("main.js")
     _css = style_sheet(*page.STYLE_SHEETS)
     _held: ClassVar[tuple[str, ...]] = ("program", "_names")
 
