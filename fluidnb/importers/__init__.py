@@ -25,7 +25,7 @@ def from_torch(fn: Any, /, *args: Any, **kwargs: Any) -> tuple[Variable, dict[st
     its gradients and buffers, and the random state are left as they were.
     """
     if importlib.util.find_spec("torch") is None:
-        raise Error("from_torch needs PyTorch.", 'Install it with `pip install "fluidnb[torch]"`.')
+        raise Error("from_torch needs PyTorch.", "Install it with `pip install torch`.")
     if not callable(fn):
         raise Error(
             f"from_torch takes a module or a function, but got {type(fn).__name__}.",

@@ -86,6 +86,11 @@ def mixed_precision(w, x):
         return (x @ w).tanh().float()
 
 
+def spd(w):
+    """Positive definite, with eigenvalues well apart."""
+    return w.tanh() @ w.tanh().T / 9 + torch.diag(torch.tensor([1.0, 3, 5]))
+
+
 EDGES = torch.eye(4).to_sparse()
 CASES = {
     **{f.__name__: f for f in (write_through_view, fill_a_buffer, write_behind_autograd)},
@@ -100,6 +105,16 @@ CASES = {
         (x.double() @ w.double()).float().softmax(1, torch.float32) * (x > 0).float()
     ),
     "where": lambda w, x: torch.where(x > 0, x @ w, 0.0) + (x @ w).where(x < 0, x),
+    "where_a_number": lambda w, x: torch.where(x > 0, 0.0, x @ w),
+    "to_complex": lambda w, x: (x @ w).cfloat().exp().imag,
+    "padding_row": lambda w, x: F.embedding(torch.tensor([2, 0, 2, 1]), w, padding_idx=-1) @ w + x,
+    "cholesky": lambda w, x: x @ torch.linalg.cholesky(spd(w), upper=True),
+    "cholesky_solve": lambda w, x: torch.cholesky_solve(x.T, torch.linalg.cholesky(spd(w))),
+    "cholesky_inverse": lambda w, x: x @ torch.cholesky_inverse(spd(w).triu(), True),
+    "eigenvalues": lambda w, x: torch.linalg.eigvalsh(spd(w)) * x,
+    "eigenvectors": lambda w, x: torch.linalg.eigh(spd(w)).eigenvectors.square() @ x.T,
+    "one_triangle": lambda w, x: x @ torch.linalg.cholesky(spd(w).tril()),
+    "gaussian": lambda w, x: torch.distributions.MultivariateNormal(w[0], spd(w)).log_prob(x),
     "boolean_index": lambda w, x: (x @ w)[x > 0],
     "tensor_as_bound": lambda w, x: (x @ w)[: (x[0, 0] < 99).long() + 1],
     "weighted_loss": lambda w, x: F.binary_cross_entropy((x @ w).sigmoid(), x.sigmoid(), x.abs()),
@@ -421,13 +436,16 @@ def test_a_custom_library_op_is_checked():
     def cube(x: torch.Tensor) -> torch.Tensor:
         return x**3
 
+    def backward(ctx, dy):
+        return dy * ctx.saved_tensors[0] ** 2
+
     cube.register_autograd(
-        lambda ctx, dy: dy * ctx.saved_tensors[0] ** 2,
-        setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+        backward, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs)
     )
     w = nn.Parameter(torch.randn(4))
     finding = fl.check_gradients(*capture(lambda: cube(w).sum())).findings[0]
     assert (finding.op.type, finding.mistake) == ("cube", "factor")
+    assert "for `x`" in finding.headline and f"line {line_of(backward, 'def')}" in finding.message
 
 
 def test_second_derivatives_and_training():

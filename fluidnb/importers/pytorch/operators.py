@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch._library.custom_ops import OPDEFS
+from torch._ops import OpOverload
 
 from fluidnb.debugger.foreign import ForeignOpDef
 from fluidnb.importers.pytorch import meanings
@@ -132,11 +134,11 @@ class _Rule:
         self._op = op
         self.func = op.blamed or _Rule.__call__
 
-    def __call__(self, _dy: Sequence[Variable], _y: Any, *x: Variable) -> list[Variable | None]:
+    def __call__(self, _dy: Sequence[Variable], _y: Any, *_x: Variable) -> list[Variable | None]:
         """No attribute starts with `_`, so none is taken for one of these arguments."""
-        found = self._op.gradient.append([*_dy, *x], {})
+        found = self._op.gradient.append([*_dy, *_x], {})
         by_input = dict(zip(self._op.flows, found, strict=True))
-        return [by_input.get(index) for index in range(len(x))]
+        return [by_input.get(index) for index in range(len(_x))]
 
 
 def op_of(replay: Replay, outputs: list[Type], kept: list[int], flows: list[int]) -> TorchOp:
@@ -153,6 +155,8 @@ def op_of(replay: Replay, outputs: list[Type], kept: list[int], flows: list[int]
     if replay.custom is not None:
         has_vjp = replay.custom.backward is torch.autograd.Function.backward
         op.blamed = inspect.unwrap(replay.custom.vjp if has_vjp else replay.custom.backward)
+    elif (library_op := _library_op(replay.function)) and flows:
+        op.blamed = library_op._backward_fn
     else:
         name = replay.name.removesuffix("_")
         op.like = meanings.LIKE.get(name, "") if flows else "stop_gradient"
@@ -162,6 +166,11 @@ def op_of(replay: Replay, outputs: list[Type], kept: list[int], flows: list[int]
             is_real and len(outputs) == 1 and _broadcasts(op) and meanings.is_pointwise(name)
         )
     return op
+
+
+def _library_op(function: Any) -> Any:
+    """The `torch.library.custom_op` that this function belongs to, if any."""
+    return OPDEFS.get(function._schema.name) if isinstance(function, OpOverload) else None
 
 
 def _broadcasts(op: TorchOp) -> bool:

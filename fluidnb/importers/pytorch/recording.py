@@ -18,7 +18,7 @@ from torch.autograd.function import _SingleLevelFunction
 from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import BackwardHook
 
-from fluidnb.importers.pytorch import meanings
+from fluidnb.importers.pytorch import conventions, meanings
 from fluidnb.importers.pytorch.hooks import ModuleHooks
 from fluidnb.importers.pytorch.preserving import Preserver
 from fluidnb.importers.pytorch.replaying import Draw, Replay, Slot
@@ -176,14 +176,7 @@ class Recorder(TorchFunctionMode):
             return self._gradient(args, kwargs)
         if func.__name__ == "__set__" or name in ("requires_grad_", "register_hook", "grad"):
             return self._change(name, func, args, kwargs)
-        if func is torch.nn.functional.embedding and kwargs.get("max_norm") is not None:
-            with torch.no_grad():  # it first shortens the rows, unseen by autograd
-                limits = (args[1], args[0].contiguous(), kwargs["max_norm"], kwargs["norm_type"])
-                self._record("embedding_renorm_", torch.embedding_renorm_, limits, {})
-            kwargs = kwargs | {"max_norm": None}
-        if name == "ctc_loss" and args and args[0].logsumexp(-1).abs().max() < 1e-4:
-            func = partial(_after_log_softmax, func)
-        result = self._record(name, func, args, kwargs)
+        result = conventions.recorded(self._record, name, func, args, kwargs)
         if meanings.may_decide_shape(name, given):  # Python can branch on that without a call
             for tensor in [y for y in tensors_in(result) if all(y is not x for x in given)][:1]:
                 self._record("shape", Tensor.size, (tensor,), {})
@@ -290,11 +283,6 @@ class Recorder(TorchFunctionMode):
 
 def _apply_unrecorded(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     return super(_SingleLevelFunction, cls).apply(*args, **kwargs)
-
-
-def _after_log_softmax(loss: Any, log_probs: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """The gradient of ctc_loss is right only together with that of the log_softmax before it."""
-    return loss(log_probs.log_softmax(-1), *args, **kwargs)
 
 
 def _version(tensor: Tensor) -> int:

@@ -19,7 +19,10 @@ from fluidnb.importers.pytorch.tensors import Spec, encode, items_in, mapped, te
 # From encoded tensors to encoded tensors. The flag asks for float64 throughout.
 Computation: TypeAlias = Callable[[Sequence[Tensor], bool], list[Tensor]]
 
-_NARROWING = (Tensor.float, Tensor.half, Tensor.bfloat16)
+_WIDER: dict[Any, Any] = {
+    **dict.fromkeys((Tensor.float, Tensor.half, Tensor.bfloat16), Tensor.double),
+    Tensor.cfloat: Tensor.cdouble,
+}
 _PLAIN = (int, float, bool, str, type(None), type(...), torch.dtype, torch.device, torch.Size)
 
 
@@ -132,6 +135,8 @@ class Replay:
 
 def _parameter_names(function: Any) -> list[str]:
     """A compiled function has no signature, but PyTorch keeps a table of stand-ins that do."""
+    if isinstance(function, torch._ops.OpOverload):
+        return [a.name for a in function._schema.arguments if not a.kwarg_only]
     if not inspect.isfunction(written := inspect.unwrap(function)):
         written = None if function is Tensor.where else get_testing_overrides().get(function)
     names = written.__code__.co_varnames[: written.__code__.co_argcount] if written else ()
@@ -208,7 +213,7 @@ def pulled_back(forward: Computation, outputs: int, wanted: Sequence[int]) -> Co
 class _Widening(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = mapped(_wide_argument, (args, kwargs or {}))
-        return (Tensor.double if func in _NARROWING else func)(*args, **kwargs)
+        return _WIDER.get(func, func)(*args, **kwargs)
 
 
 def _wide_argument(item: Any) -> Any:
