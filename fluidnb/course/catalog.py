@@ -2,8 +2,10 @@
 
 import importlib
 import pkgutil
+import sys
 from functools import cache
 from pathlib import Path
+from types import ModuleType
 
 from fluidnb.course.exercises import Lesson, fault_in
 from fluidnb.program import Error, FileError
@@ -28,9 +30,15 @@ def lesson(name: str) -> Lesson:
 
 
 @cache
-def lessons_in(source: bytes, file: str) -> dict[str, Lesson]:
-    """Run a teacher's file of checks, given as source so that it can travel, for its lessons."""
-    namespace: dict[str, object] = {"__name__": Path(file).stem, "__file__": file}
+def lessons_in(source: bytes, path: Path) -> dict[str, Lesson]:
+    """Run a teacher's file of checks, given as source so that it can travel, for its lessons.
+
+    As in a notebook, it may import the modules beside it, and find files by `__file__`.
+    """
+    module, file = ModuleType(f"{__name__}.{path.stem}"), path.name
+    module.__file__, namespace = str(path), vars(module)
+    sys.modules[module.__name__] = module  # a dataclass looks its module up
+    sys.path.append(str(path.parent))
     try:
         exec(compile(source, file, "exec", optimize=0), namespace)  # -O would drop its asserts
     except Exception as cause:

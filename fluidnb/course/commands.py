@@ -8,7 +8,7 @@ import re
 import signal
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TextIO
@@ -84,7 +84,7 @@ def course(arguments: argparse.Namespace) -> None:
     if not solved and any(folder.resolve() == source.parent.resolve() for source in sources):
         raise FileError(f"`{folder}` holds the source, with its solutions.", "Name another folder.")
     files = [(name, handouts.as_bytes(notebook)) for name, notebook in copies]
-    for name, content in _by_name([*files, *_read(arguments.include)]).items():
+    for name, content in _by_name([*files, *handouts.included(arguments.include)]).items():
         is_new = handouts.write_if_absent(path := folder / name, content)
         say(f"wrote {path}" if is_new else f"kept  {path}, which was already there")
     quote = '"' * bool(re.search(r"[^\w./\\:-]", str(folder)))
@@ -106,10 +106,12 @@ def _grade(arguments: argparse.Namespace) -> None:
     from fluidnb.course.grading import batch
     from fluidnb.course.grading.gradebook import Gradebook
 
+    checks = {file.resolve(): file.read_bytes() for file in arguments.checks}
+    _by_name((file.name, source) for file, source in checks.items())  # each is one module
     settings = Settings(
         Limits(arguments.timeout, arguments.memory),
-        _by_name((file.name, file.read_bytes()) for file in arguments.checks),
-        _by_name(_read(arguments.include)),
+        checks,
+        _by_name(handouts.included(arguments.include)),
         arguments.seed,
         not arguments.unconfined,
     )
@@ -152,17 +154,6 @@ def _grade(arguments: argparse.Namespace) -> None:
     say(f"Feedback:  {book.feedback}")
     if failed := statuses["grader_error"]:
         raise FileError(f"The grader failed on {failed} of them.", "See `cause`, then --resume.")
-
-
-def _read(paths: Sequence[Path]) -> Iterable[tuple[str, bytes]]:
-    """Each file by its name, and each folder's files by their paths from the folder's name on."""
-    for path in paths:
-        for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
-            inner = file.relative_to(path)
-            if not file.is_dir() and not any(
-                p.startswith((".", "__pycache__")) for p in inner.parts
-            ):
-                yield Path(path.name, inner).as_posix(), file.read_bytes()
 
 
 def _by_name(files: Iterable[tuple[str, bytes]]) -> dict[str, bytes]:

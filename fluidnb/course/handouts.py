@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterator, Set
+from collections.abc import Iterator, Sequence, Set
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from fluidnb.program import FileError
 # nbgrader's markers and its stub, so that either tool can make the handouts.
 _WORDS = r"(BEGIN|END) +(SOLUTION|HIDDEN TEST|MARK SCHEME)S?\b"
 _MARKER = re.compile(rf"\s*[^\w\s]+\s*{_WORDS}", re.IGNORECASE)
+_SOLUTION = re.compile("BEGIN +SOLUTION", re.IGNORECASE)
 _PROMPT, _TEXT_PROMPT = "# YOUR CODE HERE", "YOUR ANSWER HERE"
 _RAISE = "raise NotImplementedError()"
 _ADVICE = "Put each solution between a line `### BEGIN SOLUTION` and a line `### END SOLUTION`."
@@ -38,6 +39,23 @@ def handout(source: Path, solved: bool = False) -> Notebook:
 def as_bytes(notebook: Notebook) -> bytes:
     text = json.dumps(notebook, indent=1, ensure_ascii=False) + "\n"
     return text.encode(errors="replace")
+
+
+def included(paths: Sequence[Path]) -> Iterator[tuple[str, bytes]]:
+    """Each file by its name, and each folder's files by their paths from the folder's name on."""
+    for path in paths:
+        name = os.path.basename(os.path.abspath(path))  # `..` has one too
+        for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
+            inner = file.relative_to(path)
+            if file.is_dir() or any(p.startswith((".", "__pycache__")) for p in inner.parts):
+                continue
+            content = file.read_bytes()
+            if _SOLUTION.search(content.decode(errors="replace")):
+                raise FileError(
+                    f"`{file}` holds a solution, which students would get with --include.",
+                    "Include only what the notebook reads.",
+                )
+            yield Path(name, inner).as_posix(), content
 
 
 def write_if_absent(path: Path, content: bytes) -> bool:
@@ -82,7 +100,7 @@ def _prepare(cells: list[dict[str, Any]], solved: bool) -> None:
 def _blank(cell: dict[str, Any], exercises: Set[str]) -> str:
     source, is_code = cell["source"], cell.get("cell_type") == "code"
     is_solution = cell["metadata"].get("nbgrader", {}).get("solution")
-    if is_solution and not re.search("BEGIN +SOLUTION", source, re.IGNORECASE):
+    if is_solution and not _SOLUTION.search(source):
         source = f"# BEGIN SOLUTION\n{source}\n# END SOLUTION"  # nbgrader hides such a cell whole
     return "\n".join(_without_regions(source, is_code, exercises))
 

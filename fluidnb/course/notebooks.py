@@ -10,7 +10,7 @@ from fluidnb.program import FileError
 Notebook: TypeAlias = dict[str, Any]
 
 CHECK = re.compile(r"""\blesson\.check\(["'](\w+)["']\)""")
-_DEFINITION = re.compile(r"^(?:(?:def|class)[ \t]+(\w+)|(\w+)[ \t]*(?::[^=\n]+)?=(?!=))", re.M)
+_DEFINITION = re.compile(r"^(?:(?:def|class)[ \t]+(\w+)|(\w[\w, *]*)(?::[^=\n]+)?=(?!=))", re.M)
 
 
 def parse(content: bytes) -> Notebook:
@@ -37,7 +37,10 @@ def parse(content: bytes) -> Notebook:
 
 def definitions(source: str) -> set[str]:
     """The names that a cell defines, by its text: one with a syntax error is an answer too."""
-    return {function or value for function, value in _DEFINITION.findall(source)}
+    targets = (function or values for function, values in _DEFINITION.findall(source))
+    return {
+        name for target in targets for name in re.findall(r"(?:^|,)[ *]*(\w+) *(?=,|$)", target)
+    }
 
 
 def stamp(role: str, source: str) -> str:

@@ -213,6 +213,29 @@ def test_an_own_lesson_is_handed_out_and_graded(tmp_path, monkeypatch):
     assert cli.main(["course", ".", "--source", "week1.ipynb"]) == 1
 
 
+def test_checks_may_use_the_modules_and_files_beside_them(tmp_path):
+    (folder := tmp_path / "mes critères").mkdir()
+    (folder / "rank_helpers.py").write_text("def read(path): return int(path.read_text())")
+    (folder / "rank.txt").write_text("2")
+    header = "from __future__ import annotations\nimport dataclasses, pathlib, rank_helpers\n"
+    header += "@dataclasses.dataclass\nclass Case:\n    rank: int\n"
+    rank = "Case(rank_helpers.read(pathlib.Path(__file__).with_name('rank.txt'))).rank"
+    (folder / "own_checks.py").write_text(header + CHECKS.replace("== 2", f"== {rank}"))
+    (tmp_path / "class").mkdir()
+    write_source(tmp_path / "class/a.ipynb", ["rows, rank = 5, 2"])
+    assert grade(tmp_path, "--checks", folder / "own_checks.py")["a.ipynb"]["score"] == "1"
+
+
+def test_an_included_folder_gives_no_solution_away_and_stays_inside(tmp_path, monkeypatch):
+    (tmp_path / "data/inner").mkdir(parents=True)
+    (tmp_path / "data/factor.txt").write_text("3")
+    monkeypatch.chdir(tmp_path / "data/inner")
+    write_source(source := tmp_path / "week1.ipynb", CELLS)
+    command = ["course", str(out := tmp_path / "out"), "--source", str(source), "--include"]
+    assert cli.main([*command, "../.."]) == 1 and not out.exists()
+    assert cli.main([*command, ".."]) == 0 and (out / "data/factor.txt").exists()
+
+
 def test_a_lesson_adapted_from_ours_is_not_graded_as_ours(tmp_path):
     Copy().write("setup", "from stricter import lesson").save(tmp_path / "class/a.ipynb")
     assert grade(tmp_path)["a.ipynb"]["status"] == "unknown_lesson"
@@ -225,6 +248,7 @@ def test_a_lesson_adapted_from_ours_is_not_graded_as_ours(tmp_path):
         ["x = 1\n### END SOLUTION"],
         ["x = 1  ### BEGIN SOLUTION\ny = 2  ### END SOLUTION", *CELLS],
         ["### BEGN SOLUTON\nx = 1\n### END SOLUTON"],
+        ["first, forgotten = 1, 2", "lesson.check('forgotten')", *CELLS],
         ["def forgotten():\n    return 1", "lesson.check('forgotten')", *CELLS],
     ],
 )

@@ -4,8 +4,7 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import chain
-from pathlib import PurePath
+from pathlib import Path
 from typing import NamedTuple
 
 from fluidnb import __version__
@@ -39,14 +38,14 @@ class Limits(NamedTuple):
 @dataclass(frozen=True)
 class Settings:
     limits: Limits = field(default_factory=Limits)
-    checks: Mapping[str, bytes] = field(default_factory=dict)  # teachers' files, by name
+    checks: Mapping[Path, bytes] = field(default_factory=dict)  # teachers' files
     included: Mapping[str, bytes] = field(default_factory=dict)  # for each scratch folder
     seed: int | None = None
     is_confined: bool = True
 
     def own_lessons(self) -> dict[str, dict[str, Lesson]]:
         """For each file of checks, by its module's name: its lessons, by their variables."""
-        return {PurePath(f).stem: lessons_in(source, f) for f, source in self.checks.items()}
+        return {f.stem: lessons_in(source, f) for f, source in self.checks.items()}
 
     def scratch_files(self) -> dict[str, bytes]:
         """Notebooks import the checks, which may be private. They get lessons that do nothing."""
@@ -62,10 +61,8 @@ class Settings:
 
     @cached_property
     def _digest(self) -> bytes:
-        files = [
-            (n, hashlib.sha256(c).digest())
-            for n, c in chain(self.checks.items(), self.included.items())
-        ]
+        named = [*((f.name, source) for f, source in self.checks.items()), *self.included.items()]
+        files = [(name, hashlib.sha256(content).digest()) for name, content in named]
         facts = (__version__, tuple(map(float, self.limits)), self.seed, self.is_confined, files)
         return hashlib.sha256(ascii(facts).encode()).digest()
 
