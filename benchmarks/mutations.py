@@ -3,7 +3,7 @@
 import itertools
 
 from benchmarks.harness import peer, print_table
-from benchmarks.planted import chains, peers, trials
+from benchmarks.planted import chains, peers, slips, trials
 from benchmarks.planted.faults import FAULTS
 
 COUNT = 600  # of faults, and of correct programs
@@ -14,7 +14,25 @@ def share(hits, total):
     return f"{hits} of {total}" if total else "-"
 
 
+def typed_slips():
+    def rows():
+        for name, case in slips.CASES.items():
+            assert slips.check(case).ok
+            for slip in case.slips:
+                finding = slips.check(case, slip).findings[0]
+                assert finding.kind == "wrong_gradient" and finding.op.type == "custom"
+                said = [text for text in finding.details if text.startswith(("It has", "It l"))]
+                text = " ".join([finding.headline, *said]).removeprefix("The gradient of `custom` ")
+                explained.append(bool(said) or finding.mistake not in ("unknown", "elements"))
+                yield name, f"`{slip[1]}` for `{slip[0]}`", text
+        yield "Explained", "", share(sum(explained), len(explained))
+
+    explained = []
+    print_table("Slips in a custom op's rule", ["Op", "Typed", "The gradient"], rows())
+
+
 def main():
+    typed_slips()
     seeds = itertools.count(FIRST_SEED)
     faulty = list(itertools.islice(filter(None, map(trials.faulty, seeds)), COUNT))
     correct = [trials.correct(seed) for seed in range(FIRST_SEED, FIRST_SEED + COUNT)]

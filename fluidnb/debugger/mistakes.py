@@ -7,20 +7,14 @@ import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
 from fluidnb.debugger.evidence import Evidence
 from fluidnb.debugger.noise import noise, norm
-from fluidnb.debugger.report import show_position
+from fluidnb.debugger.report import Mistake, show_position
 from fluidnb.debugger.slopes import EPSILON
 from fluidnb.program import Array, RunError
-
-
-class Mistake(NamedTuple):
-    name: str
-    text: str  # completes "The gradient of `op` for `x` ..."
 
 
 def name_mistake(evidence: Evidence, labels: list[str], also_wrong: list[int]) -> Mistake:

@@ -43,6 +43,11 @@ _SEVERITY: dict[Kind, str] = {
 _MOST_SHOWN = 3  # in print: of the notes, and of one kind of finding for one type of op
 
 
+class Mistake(NamedTuple):
+    name: str
+    text: str  # completes "The gradient of `op` for `x` ..."
+
+
 class Element(NamedTuple):
     """One element of a wrong gradient, for the check's random upstream gradient."""
 

@@ -145,13 +145,14 @@ def _agrees(body: Block, seen: Probe) -> bool:
             return all(
                 np.allclose(found, expected, rtol=1e-4, atol=1e-6, equal_nan=True)
                 for samples, (sizes, results) in zip(seen.samples, seen.runs, strict=False)
-                for found, expected in zip(_compute(body, samples, sizes), results, strict=True)
+                for found, expected in zip(compute(body, samples, sizes), results, strict=True)
             )
     except Exception:  # then the kernel runs as it is, which is always right
         return False
 
 
-def _compute(body: Block, arrays: Sequence[Array], sizes: Sizes) -> list[Array]:
+def compute(body: Block, arrays: Sequence[Array], sizes: Sizes) -> list[Array]:
+    """A traced kernel's results, op by op. For a single use this is quicker than a plan."""
     values = dict(zip(body.inputs, arrays, strict=True))
 
     def read(variables: Sequence[Variable]) -> list[Array]:
@@ -164,7 +165,7 @@ def _compute(body: Block, arrays: Sequence[Array], sizes: Sizes) -> list[Array]:
         else:
             inner = inspect_kernel(op.definition, op.inputs, op.attrs, body.program).body
             assert inner is not None
-            results = _compute(inner, read(op.inputs), sizes)
+            results = compute(inner, read(op.inputs), sizes)
         values.update(zip(op.outputs, results, strict=True))
     return read(body.outputs)
 

@@ -1,0 +1,77 @@
+"""What a rule overlooks in its kernel: it is the right gradient of that kernel with a part cut."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+
+import numpy as np
+
+from fluidnb import ops
+from fluidnb.debugger.noise import noise
+from fluidnb.debugger.report import Mistake
+from fluidnb.debugger.slips.sample import Sample, types_of
+from fluidnb.debugger.slips.trial import UNFIT, Call, Changes, Trial
+from fluidnb.debugger.structure import inside
+from fluidnb.program import Scratch, Variable
+from fluidnb.program.formula import expression
+from fluidnb.registry.kernels import inspect_kernel
+
+_Cut = tuple[Changes, str, list[Variable]]  # with the mistake, and what its words mention
+_WORDS = {
+    ("missing_chain", 1): "leaves out the derivative of `{}`, which the chain rule multiplies by",
+    ("missing_term", 1): "lacks a term: it treats `{}` as a constant",
+    ("missing_term", 2): "lacks a term: it treats the `{}` in `{}` as a constant",
+}
+
+
+def overlooked(sample: Sample, trial: Trial) -> Mistake | None:
+    x, value = trial.block.inputs[sample.index], sample.inputs[sample.index]
+    step = 1e-6 * noise(value.shape, 3) * value  # no element changes its sign
+    claimed = 2 * np.vdot(sample.analytic, step)
+
+    def gap(changes: Changes) -> float:
+        after, before = (trial.run({**changes, x: value + s}) for s in (step, -step))
+        outputs = zip(sample.upstream, after, before, strict=True)
+        return float(abs(sum(np.vdot(dy, a - b) for dy, a, b in outputs) - claimed))
+
+    whole = gap({})
+    for changes, name, parts in _cuts(trial, x):
+        with suppress(*UNFIT):
+            if gap(changes) < 1e-5 * whole:
+                return Mistake(name, _WORDS[name, len(parts)].format(*map(expression, parts)))
+    return None
+
+
+def kernel_trial(sample: Sample) -> Trial | None:
+    definition = sample.op.definition.current
+    if definition.builtin or inside(sample.op) is None:  # a user has not seen inside ours
+        return None
+    block = Scratch().blocks[0]
+    inputs = [block.add_input("x", type) for type in types_of(sample.inputs)]
+    with suppress(*UNFIT):
+        body = inspect_kernel(definition, inputs, sample.attrs, block.program).body
+        if body is not None and Trial.suits(body, body.outputs):
+            return Trial(body, sample.inputs, body.outputs)
+    return None
+
+
+def _cuts(trial: Trial, x: Variable) -> Iterator[_Cut]:
+    """Each leaves the kernel's values as they are, and changes only its slope."""
+    moved, values = {x: [x]}, trial.values  # each term that x moves, with the operands it moves by
+    for op in trial.ops:
+        if operands := [v for v in op.inputs if v in moved]:
+            moved |= {v: operands for v in op.outputs if v.is_float}
+    terms = [*moved][1:]
+    for v in reversed(terms):
+        yield {v: values[v]}, "missing_term", [v]
+    uses = Counter(v for op in trial.ops for v in op.inputs)
+    for op in (op for op in trial.ops if len(op.outputs) == 1):
+        for place, v in enumerate(op.inputs):
+            if v in moved and uses[v] > 1:
+                changes = {op.outputs[0]: Call.of(op, place, values[v])}
+                yield changes, "missing_term", [v, op.outputs[0]]
+    for v in terms:
+        for source in dict.fromkeys([x, *moved[v]] if len(moved[v]) == 1 else [x]):
+            if source.shape == v.shape:
+                shift = Call(ops.subtract, [source, values[source]])
+                yield {v: Call(ops.add, [values[v], shift])}, "missing_chain", [v]
