@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fluidnb.debugger import Comparison, Finding, GradientCheck, Report, Verdict
-from fluidnb.debugger.comparison import SAMPLE
+from fluidnb.debugger.check.comparison import SAMPLE
 from fluidnb.debugger.report import count
 from fluidnb.program import Operator
 from fluidnb.views import charts

@@ -13,7 +13,6 @@ import fluidnb as fl
 
 MODULES = (fl, fl.layers, fl.optimizer, fl.initializers, fl.linalg, fl.registry)
 CLASSES = (fl.Program, fl.Block, fl.Operator, fl.Variable, fl.optimizer.Optimizer)
-PENDING = ("debugger", "importers", "storage", "views")
 OBVIOUS = {"self", "x", "a", "b", "_", "__", "random", "shape"}  # operands; an initializer's two
 
 
@@ -34,7 +33,7 @@ def test_a_module_offers_only_its_own_names_and_each_has_help(module):
             continue
         assert (inspect.getmodule(value).__name__).startswith("fluidnb"), name
         assert inspect.getdoc(value), name
-        if inspect.isroutine(value) and ".".join(value.__module__.split(".")[1:2]) not in PENDING:
+        if inspect.isroutine(value):
             named, arguments = explained(value)
             assert named == arguments, name
             assert "xp" not in inspect.signature(value).parameters, name

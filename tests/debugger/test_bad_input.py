@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import fluidnb as fl
-from fluidnb.debugger import progress
+from fluidnb.debugger.check import progress
 from tests.debugger.support import kinds, model, normal, rnn
 
 CALLS = [fl.check_gradients, fl.diagnose, fl.trace]

@@ -223,3 +223,21 @@ def test_initializers_are_seeded_and_have_their_variance(initializer, shape, var
 def test_orthogonal_matrices_are_orthogonal():
     tall, wide = (first_value(initializers.orthogonal, shape) for shape in ((5, 3), (3, 5)))
     assert_allclose([tall.T @ tall, wide @ wide.T], [np.eye(3)] * 2, atol=1e-12)
+
+
+@pytest.mark.parametrize("kind", ["rnn", "gru", "lstm"])
+def test_a_cell_in_a_step_of_ones_own_is_the_layer(kind):
+    with fl.Program() as program:
+        x, zeros = fl.data("x", ("time", "batch", 3)), fl.zeros(("batch", 4))
+        expected, _ = getattr(fl.layers, kind)(x, 4, name="layer")
+        count = len(program.parameters)
+
+        def step(x_t, state):
+            with fl.name_scope("layer"):
+                state = getattr(fl.layers, f"{kind}_cell")(x_t, state, name="layer0")
+            return state[0] if kind == "lstm" else state, state
+
+        found, _ = fl.recurrent(step, x, (zeros, zeros) if kind == "lstm" else zeros)
+    feed = {"x": np.random.default_rng(0).normal(size=(5, 2, 3))}
+    assert len(program.parameters) == count
+    np.testing.assert_allclose(*fl.Executor().run(program, feed, [found, expected]), rtol=1e-6)

@@ -7,13 +7,13 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from fluidnb.debugger.comparison import Comparison
-from fluidnb.debugger.op_findings import CheckedOp
+from fluidnb.debugger.check.comparison import Comparison
+from fluidnb.debugger.check.op_findings import CheckedOp
+from fluidnb.debugger.check.slopes import Verdict
+from fluidnb.debugger.check.whole_check import Projection, WholeCheck
 from fluidnb.debugger.report import Finding, names, show_position
-from fluidnb.debugger.slopes import Verdict
 from fluidnb.debugger.structure import is_elementwise
 from fluidnb.debugger.study import Steps
-from fluidnb.debugger.whole_check import Projection, WholeCheck
 from fluidnb.program import Variable
 
 

@@ -9,19 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from fluidnb.debugger.evidence import Evidence, gather_evidence
-from fluidnb.debugger.mistakes import name_mistake
-from fluidnb.debugger.outcomes import as_fed, outcome_of
-from fluidnb.debugger.projections import Outcome
+from fluidnb.debugger.check.evidence import Evidence, gather_evidence
+from fluidnb.debugger.check.mistakes import name_mistake
+from fluidnb.debugger.check.outcomes import as_fed, outcome_of
+from fluidnb.debugger.check.projections import Outcome
+from fluidnb.debugger.check.subjects import Subject
 from fluidnb.debugger.report import Element, Finding, Mistake, at_step, show_position
-from fluidnb.debugger.slips import find_slip
 from fluidnb.debugger.structure import input_names
 from fluidnb.debugger.study import Records, Study, real_rows, value_at
-from fluidnb.debugger.subjects import Subject
 from fluidnb.debugger.unrolled import unrolled_steps
 from fluidnb.program import Operator
 
-_VAGUE = ("unknown", "region", "elements")  # the other names say what to change
 _AT_KINK = Mistake("kink", "is wrong at a kink or a tie: no side of it has that slope")
 
 
@@ -49,13 +47,9 @@ class Blame:
         index, *others = wrong = [i for i, outcome in outcomes.items() if outcome.wrong]
         outcome, part = _by_output(index, _first_wrong_execution(index, outcomes[index]))
         evidence = gather_evidence(outcome.check, index, outcome.judge)
-        mistake = _AT_KINK if outcome.at_kink else name_mistake(evidence, labels, others)
-        steps, elements, details = evidence.first_steps, self._worst(op, evidence), []
-        if mistake.name in _VAGUE and (slip := find_slip(evidence, labels)):
-            if mistake.name == "unknown":
-                mistake = slip
-            else:
-                details.append(f"It {slip.text}.")
+        mistake, *slips = [_AT_KINK] if outcome.at_kink else name_mistake(evidence, labels, others)
+        steps, elements = evidence.first_steps, self._worst(op, evidence)
+        details = [f"It {slip.text}." for slip in slips]
         self._named |= {(subject.rule, op.type, i): mistake.name for i in wrong}
         if when := at_step((*unrolled_steps(op), *steps)):
             details.append(f"It first goes wrong{when}.")

@@ -8,19 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from fluidnb.debugger.blame import Blame
-from fluidnb.debugger.comparison import Comparison, compare_input, compare_variable
-from fluidnb.debugger.cuts import missing_gradients
-from fluidnb.debugger.kernel_check import fitting_check
-from fluidnb.debugger.non_finite import non_finite_findings
-from fluidnb.debugger.op_findings import CheckedOp, check_op_alone, upstream_of
-from fluidnb.debugger.probes import probes_of
-from fluidnb.debugger.progress import with_progress
+from fluidnb.debugger.check.blame import Blame
+from fluidnb.debugger.check.comparison import Comparison, compare_input, compare_variable
+from fluidnb.debugger.check.kernel_check import fitting_check
+from fluidnb.debugger.check.op_findings import CheckedOp, check_op_alone, upstream_of
+from fluidnb.debugger.check.probes import probes_of
+from fluidnb.debugger.check.progress import with_progress
+from fluidnb.debugger.check.subjects import Subject, subjects_of
+from fluidnb.debugger.check.whole_check import WholeCheck
+from fluidnb.debugger.check.whole_findings import whole_findings
+from fluidnb.debugger.diagnosis.cuts import missing_gradients
+from fluidnb.debugger.diagnosis.non_finite import non_finite_findings
 from fluidnb.debugger.report import Finding, Report, count, names
 from fluidnb.debugger.study import Run, Study, padding_masks, study_of, weighted_sum
-from fluidnb.debugger.subjects import Subject, subjects_of
-from fluidnb.debugger.whole_check import WholeCheck
-from fluidnb.debugger.whole_findings import whole_findings
 from fluidnb.executor.feeding import Feed
 from fluidnb.ops.shapes import require_count
 from fluidnb.program import Error, Operator, Program, Variable

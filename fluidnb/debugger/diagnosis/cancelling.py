@@ -5,9 +5,9 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from fluidnb.debugger.diagnosis.through_depth import Flow
 from fluidnb.debugger.noise import noise, norm, typical_size
 from fluidnb.debugger.study import Records, Run
-from fluidnb.debugger.through_depth import Flow
 from fluidnb.program import Array, DType, RunError, Variable
 
 _SCALE = 2**0.5  # a true gradient scales with the loss, while rounding comes out anew

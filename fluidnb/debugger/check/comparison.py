@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from fluidnb.debugger.evidence import gather_evidence
+from fluidnb.debugger.check.evidence import gather_evidence
+from fluidnb.debugger.check.op_check import OpCheck
+from fluidnb.debugger.check.slopes import Verdict
+from fluidnb.debugger.check.whole_check import WholeCheck
 from fluidnb.debugger.noise import noise, typical_size
-from fluidnb.debugger.op_check import OpCheck
-from fluidnb.debugger.slopes import Verdict
-from fluidnb.debugger.whole_check import WholeCheck
 from fluidnb.program import Array, Variable
 
 SAMPLE = 256  # the elements probed, unless all are asked for

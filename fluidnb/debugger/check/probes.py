@@ -10,9 +10,9 @@ import numpy as np
 
 from fluidnb import ops
 from fluidnb.control_flow import recurrent
+from fluidnb.debugger.check.subjects import Subject
 from fluidnb.debugger.structure import could_be_elementwise
 from fluidnb.debugger.study import Records, Run, Steps, value_at
-from fluidnb.debugger.subjects import Subject
 from fluidnb.executor.feeding import Fed
 from fluidnb.executor.lowering import Options
 from fluidnb.executor.plan import Plan

@@ -10,15 +10,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from fluidnb.debugger.evidence import Evidence
+from fluidnb.debugger.check.evidence import Evidence
+from fluidnb.debugger.check.slopes import EPSILON
 from fluidnb.debugger.noise import noise, norm
 from fluidnb.debugger.report import Mistake, show_position
-from fluidnb.debugger.slopes import EPSILON
 from fluidnb.program import Array, RunError
 
 
-def name_mistake(evidence: Evidence, labels: list[str], also_wrong: list[int]) -> Mistake:
-    """The first description that fits. `labels` name the op's inputs."""
+def pattern_of(evidence: Evidence, labels: list[str], also_wrong: list[int]) -> Mistake:
+    """The first description that fits."""
     if not evidence.wrong.any():
         return Mistake("unknown", "does not match the numeric one")
     return next(_candidates(evidence, labels, also_wrong))

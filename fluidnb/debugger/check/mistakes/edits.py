@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from fluidnb import ops
-from fluidnb.debugger.slips.trial import UNFIT, Call, Changes, Term, Trial
+from fluidnb.debugger.check.mistakes.trial import UNFIT, Call, Changes, Term, Trial
 from fluidnb.program import Array, Variable
 from fluidnb.registry import OpDef, builtin_ops
 

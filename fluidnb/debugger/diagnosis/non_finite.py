@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterator
 
 import numpy as np
 
+from fluidnb.debugger.diagnosis.origins import Search, Spot
 from fluidnb.debugger.foreign import ForeignOpDef, meaning
-from fluidnb.debugger.origins import Search, Spot
 from fluidnb.debugger.report import Finding, at_step, names, show_position
 from fluidnb.debugger.structure import input_names, is_users
 from fluidnb.debugger.study import Records, Run, Study, real_rows

@@ -4,11 +4,11 @@ import inspect
 import itertools
 from contextlib import suppress
 
+from fluidnb.debugger.check.mistakes.edits import Edits
+from fluidnb.debugger.check.mistakes.sample import Sample, types_of
+from fluidnb.debugger.check.mistakes.trial import UNFIT, Call, Changes, Trial
 from fluidnb.debugger.noise import norm
 from fluidnb.debugger.report import Mistake
-from fluidnb.debugger.slips.edits import Edits
-from fluidnb.debugger.slips.sample import Sample, types_of
-from fluidnb.debugger.slips.trial import UNFIT, Call, Changes, Trial
 from fluidnb.program import Array, Block, Scratch, Variable
 from fluidnb.program.formula import expression
 from fluidnb.registry.definition import Function

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from fluidnb.debugger.check.op_check import OpCheck, joined
+from fluidnb.debugger.check.probes import Probe
+from fluidnb.debugger.check.slopes import EPSILON, ROUNDINGS, Verdict
+from fluidnb.debugger.check.subjects import Subject
 from fluidnb.debugger.noise import noise, norm
-from fluidnb.debugger.op_check import OpCheck, joined
-from fluidnb.debugger.probes import Probe
-from fluidnb.debugger.slopes import EPSILON, ROUNDINGS, Verdict
 from fluidnb.debugger.structure import could_be_elementwise, inside
-from fluidnb.debugger.subjects import Subject
 from fluidnb.program import Array
 
 

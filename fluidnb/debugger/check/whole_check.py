@@ -7,9 +7,9 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from fluidnb.debugger.check.slopes import EPSILON, ROUNDINGS, Judge, judge_one_by_one
 from fluidnb.debugger.foreign import meaning
 from fluidnb.debugger.noise import noise, norm, typical_size
-from fluidnb.debugger.slopes import EPSILON, ROUNDINGS, Judge, judge_one_by_one
 from fluidnb.debugger.study import Records, Run, Steps, Study
 from fluidnb.executor.lowering import Tap
 from fluidnb.program import Array, Operator, RunError, Variable

@@ -7,10 +7,10 @@ from contextlib import suppress
 import numpy as np
 
 from fluidnb import ops
+from fluidnb.debugger.check.mistakes.sample import Sample, types_of
+from fluidnb.debugger.check.mistakes.trial import UNFIT, Call, Changes, Trial
 from fluidnb.debugger.noise import noise
 from fluidnb.debugger.report import Mistake
-from fluidnb.debugger.slips.sample import Sample, types_of
-from fluidnb.debugger.slips.trial import UNFIT, Call, Changes, Trial
 from fluidnb.debugger.structure import inside
 from fluidnb.program import Scratch, Variable
 from fluidnb.program.formula import expression

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fluidnb.debugger.evidence import Evidence
+from fluidnb.debugger.check.evidence import Evidence
 from fluidnb.debugger.noise import norm
 from fluidnb.program import Array, Attrs, Operator, Type
 from fluidnb.program.dims import evaluate

@@ -9,16 +9,16 @@ from typing import Any, Literal
 
 import numpy as np
 
-from fluidnb.debugger import kernel_check
-from fluidnb.debugger.blame import Blame
-from fluidnb.debugger.op_check import OpCheck
-from fluidnb.debugger.outcomes import outcome_of
-from fluidnb.debugger.probes import probes_of
-from fluidnb.debugger.projections import Outcome
+from fluidnb.debugger.check import kernel_check
+from fluidnb.debugger.check.blame import Blame
+from fluidnb.debugger.check.op_check import OpCheck
+from fluidnb.debugger.check.outcomes import outcome_of
+from fluidnb.debugger.check.probes import probes_of
+from fluidnb.debugger.check.projections import Outcome
+from fluidnb.debugger.check.slopes import EPSILON
+from fluidnb.debugger.check.subjects import Subject
 from fluidnb.debugger.report import Finding, Kind, count, show_position
-from fluidnb.debugger.slopes import EPSILON
 from fluidnb.debugger.study import Records, Run, Steps, Study
-from fluidnb.debugger.subjects import Subject
 from fluidnb.program import Array, Operator, Variable
 
 Status = Literal["verified", "kink", "unresolved", "wrong"]

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fluidnb.debugger.check.op_check import OpCheck
+from fluidnb.debugger.check.slopes import EPSILON, RESOLUTION, ROUNDINGS, SLACK, Judge, step_sizes
 from fluidnb.debugger.noise import noise, norm
-from fluidnb.debugger.op_check import OpCheck
-from fluidnb.debugger.slopes import EPSILON, RESOLUTION, ROUNDINGS, SLACK, Judge, step_sizes
 from fluidnb.program import Array
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fluidnb.debugger.progress import with_progress
+from fluidnb.debugger.check.progress import with_progress
 from fluidnb.program import Array
 
 EPSILON = float(np.finfo(np.float64).eps)

@@ -2,15 +2,15 @@
 
 import numpy as np
 
-from fluidnb.debugger.cancelling import noisy_gradients
-from fluidnb.debugger.cuts import cut_states, missing_gradients, zero_gradients
-from fluidnb.debugger.non_finite import non_finite_findings
+from fluidnb.debugger.diagnosis.cancelling import noisy_gradients
+from fluidnb.debugger.diagnosis.cuts import cut_states, missing_gradients, zero_gradients
+from fluidnb.debugger.diagnosis.non_finite import non_finite_findings
+from fluidnb.debugger.diagnosis.through_depth import flows_of, through_depth
+from fluidnb.debugger.diagnosis.through_time import through_time
+from fluidnb.debugger.diagnosis.units import dead_units
+from fluidnb.debugger.diagnosis.wiring import wiring_findings
 from fluidnb.debugger.report import Report, count
 from fluidnb.debugger.study import Run, study_of
-from fluidnb.debugger.through_depth import flows_of, through_depth
-from fluidnb.debugger.through_time import through_time
-from fluidnb.debugger.units import dead_units
-from fluidnb.debugger.wiring import wiring_findings
 from fluidnb.executor.feeding import Feed
 from fluidnb.program import Variable
 

@@ -12,10 +12,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from fluidnb.debugger.check.op_check import OpCheck
+from fluidnb.debugger.check.projections import Outcome, by_projection
+from fluidnb.debugger.check.slopes import Verdict
 from fluidnb.debugger.noise import noise
-from fluidnb.debugger.op_check import OpCheck
-from fluidnb.debugger.projections import Outcome, by_projection
-from fluidnb.debugger.slopes import Verdict
 from fluidnb.program import Array, RunError
 
 

@@ -10,9 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fluidnb.debugger.noise import noise, norm, typical_size
-from fluidnb.debugger.probes import Probe
-from fluidnb.debugger.slopes import (
+from fluidnb.debugger.check.probes import Probe
+from fluidnb.debugger.check.slopes import (
     EPSILON,
     RESOLUTION,
     ROUNDINGS,
@@ -22,6 +21,7 @@ from fluidnb.debugger.slopes import (
     judge_one_by_one,
     step_sizes,
 )
+from fluidnb.debugger.noise import noise, norm, typical_size
 from fluidnb.program import Array
 
 _QUICK_STEP = 3e-7

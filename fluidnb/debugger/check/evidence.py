@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fluidnb.debugger.check.op_check import OpCheck
+from fluidnb.debugger.check.slopes import EPSILON, Judge, Verdict
 from fluidnb.debugger.noise import noise, typical_size
-from fluidnb.debugger.op_check import OpCheck
 from fluidnb.debugger.report import Element
-from fluidnb.debugger.slopes import EPSILON, Judge, Verdict
 from fluidnb.debugger.study import Steps
 from fluidnb.program import Array
 

@@ -3,14 +3,16 @@
 from contextlib import suppress
 from dataclasses import replace
 
-from fluidnb.debugger.evidence import Evidence
+from fluidnb.debugger.check.evidence import Evidence
 from fluidnb.debugger.noise import typical_size
 from fluidnb.debugger.report import Mistake
 from fluidnb.program import RunError
 
 
-def confused(evidence: Evidence, label: str) -> Mistake | None:
-    return _elementwise(evidence, label) if evidence.by_output else _forwards(evidence)
+def confused(evidence: Evidence, labels: list[str]) -> Mistake | None:
+    if evidence.by_output:
+        return _elementwise(evidence, labels[evidence.index])
+    return _forwards(evidence)
 
 
 def _forwards(evidence: Evidence) -> Mistake | None:

@@ -1,0 +1,1 @@
+"""Numeric against analytic gradients. `checking` is the way in."""
