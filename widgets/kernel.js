@@ -96,6 +96,8 @@ export class Kernel {
 
   close() {
     for (const cleanup of this.#cleanups.splice(0)) cleanup();
+    this.#waiting.clear();
+    this.onConnection = Boolean; // a function that holds none of the page
   }
 
   /** @param {() => void} send throws once the kernel has been shut down */

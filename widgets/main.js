@@ -46,7 +46,9 @@ export function render({ model, el }) {
     const picture = `.fl-picture-${kernel.get("_picture")}`;
     pictures.textContent = `${picture}, .jp-OutputArea-child:has(> * > ${picture}) { display: none !important }`;
   });
-  return () => kernel.close();
+  // Jupyter keeps `el` and what this returns for as long as the page is open.
+  kernel.onClose(() => root.remove());
+  return kernel.close.bind(kernel);
 }
 
 /** Jupyter would take the arrow keys, and delete the cell on "d d". It may still run and save.

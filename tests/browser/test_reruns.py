@@ -58,3 +58,10 @@ def test_a_view_that_a_slider_draws_replaces_the_one_before(notebook):
         expect(views.get_by_label("Position")).to_have_attribute("max", last)
         connected.append(notebook.value("len(lifetime._shown)"))
     notebook.expect("len(lifetime._shown)", connected[0])
+
+
+def test_a_replaced_view_leaves_nothing_in_the_element_that_jupyter_keeps(notebook):
+    view = notebook.run("models.mlp()[0].program")
+    host = view.evaluate_handle("view => view.parentElement")
+    notebook.command("notebook:run-cell")
+    notebook.page.wait_for_function("host => !host.isConnected && !host.firstChild", arg=host)
