@@ -36,8 +36,10 @@ export class Camera {
     const room = this.stage.clientWidth;
     if (!room) return;
     if (!this.zoomed) {
-      const whole = Math.min(1, room / this.width, this.tallest / this.height);
-      this.scale = whole >= 0.76 ? whole : clamp(room / this.width, OVERVIEW, 1);
+      const across = clamp(room / this.width, OVERVIEW, 1);
+      const whole = Math.min(across, this.tallest / this.height);
+      // Seeing all of it is worth slightly smaller words.
+      this.scale = whole >= Math.min(0.76, 0.88 * across) ? whole : across;
       this.stage.style.minHeight = `${clamp(this.height * this.scale, 180, this.tallest)}px`;
     }
     this.move(0, 0);

@@ -91,10 +91,10 @@ function strip(tone) {
   };
 }
 
-/** @param {number} value */
+/** Three digits, as in Python's charts. @param {number} value */
 function format(value) {
   const size = Math.abs(value);
-  return size && (size < 1e-3 || size >= 1e4)
-    ? value.toExponential(2)
+  return size && (size < 1e-4 || size >= 1e3)
+    ? value.toExponential(2).replace(/\.?0*e\+?/, "e")
     : String(Number(value.toPrecision(3)));
 }

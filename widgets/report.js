@@ -1,6 +1,6 @@
 /** The report view. Python writes its markup; this keeps it in step with the selection. */
 
-import { h } from "./dom.js";
+import { clamp, h } from "./dom.js";
 
 /** @param {import("./kernel.js").Kernel} kernel */
 export function reportPanel(kernel) {
@@ -13,10 +13,19 @@ export function reportPanel(kernel) {
     plots.innerHTML = kernel.get("_plots");
     comparison.hidden = !kernel.get("_plots");
   });
+  function revealChosen() {
+    const row = subjects.querySelector("[aria-pressed=true]");
+    if (!(row instanceof HTMLElement)) return;
+    const lowest = row.offsetTop + row.offsetHeight - subjects.clientHeight;
+    subjects.scrollTop = clamp(subjects.scrollTop, lowest + 6, row.offsetTop - 24);
+  }
+  // Python sends the list together with new plots, in either order.
+  kernel.watch(["_plots"], () => requestAnimationFrame(revealChosen));
   // The other parameters are compared one by one, and only once somebody can see the result.
   const seen = new IntersectionObserver(async (entries) => {
     if (!entries.some((entry) => entry.isIntersecting)) return;
     seen.disconnect();
+    revealChosen();
     while (subjects.isConnected && (await kernel.ask("compare_next")));
   });
   seen.observe(comparison);

@@ -100,6 +100,18 @@ export function stepperPanel(kernel) {
   );
   const counter = h("span", { class: "fl-when" });
   const stations = h("div", { class: "fl-stations" });
+  const ops = h(
+    "span",
+    { class: "fl-group" },
+    button("Previous op", () => cursor.nudge(-1), "‹ op"),
+    button("Next op", () => cursor.nudge(1), "op ›"),
+  );
+  const bars = h(
+    "div",
+    {},
+    h("div", { class: "fl-bar" }, controls.element, counter),
+    h("div", { class: "fl-bar fl-ops" }, ops, stations),
+  );
   const current = readout(kernel);
   const notice = h("div", { class: "fl-change", role: "status" });
   const columns = [column(cursor, false, controls.pause), column(cursor, true, controls.pause)];
@@ -128,7 +140,7 @@ export function stepperPanel(kernel) {
     if (sheet.tokens[step]) words.push(`“${sheet.tokens[step]}”`);
     if (sheet.real && !sheet.real[step]) words.push("padding");
     counter.textContent = words.join(" · ");
-    counter.className = `fl-when ${backward ? "backward" : "forward"}`;
+    bars.className = backward ? "backward" : "forward";
     controls.show(cursor.position, cursor.last);
     for (const side of columns) side.update();
     const first = sheet.stations.find(({ name }) => name === kernel.get("variables")[0]);
@@ -136,17 +148,10 @@ export function stepperPanel(kernel) {
   });
   kernel.watch(["_notice"], () => (notice.innerHTML = kernel.get("_notice")));
 
-  const ops = h(
-    "span",
-    { class: "fl-group" },
-    button("Previous op", () => cursor.nudge(-1), "‹ op"),
-    button("Next op", () => cursor.nudge(1), "op ›"),
-  );
   return h(
     "div",
     { class: "fl-stepper" },
-    h("div", { class: "fl-bar" }, controls.element, counter),
-    h("div", { class: "fl-bar fl-ops" }, ops, stations),
+    bars,
     current.element,
     h("div", { class: "fl-columns" }, ...columns.map(({ element }) => element)),
     notice,

@@ -3,7 +3,7 @@
 import html
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from unicodedata import combining, east_asian_width
 
 import numpy as np
@@ -12,6 +12,8 @@ from fluidnb import assets
 
 # XML has no way to write these, not even as references.
 _UNWRITABLE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
+# A name in a sentence. It may hold backticks itself, so it ends only where a word does.
+QUOTED = re.compile(r"`([^\n]+?)`(?![\w`])")
 _ADVANCE = 0.605  # of a monospace glyph, in ems
 
 
@@ -58,7 +60,13 @@ def style_sheet(*names: str) -> str:
 
 def prose(sentence: str) -> str:
     """HTML for one of our sentences, which quote names in backticks."""
-    return re.sub(r"`([^`\n]+)`", r"<code>\1</code>", escape(sentence))
+    return QUOTED.sub(r"<code>\1</code>", escape(sentence))
+
+
+def listing(lines: Iterable[str], style: str | None = None) -> str:
+    """Code for a narrow column: a long line wraps after a bracket, and hangs under its start."""
+    rows = (tag("div", re.sub(r"\((?!\))|\)(?=\.)", r"\g<0><wbr>", escape(line))) for line in lines)
+    return tag("pre", "\n".join(rows), class_=style)
 
 
 def button(

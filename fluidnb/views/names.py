@@ -8,7 +8,6 @@ view asks.
 from __future__ import annotations
 
 import dis
-import re
 import sys
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
@@ -21,6 +20,7 @@ from fluidnb.control_flow.loop import Loop, LoopDef
 from fluidnb.control_flow.padding import skip_padding
 from fluidnb.program import Error, Operator, Program, Variable
 from fluidnb.program.source import user_frames
+from fluidnb.views.markup import QUOTED
 from fluidnb.views.padding import users_own
 
 # The left side of an assignment: a name, an unpacking, or None for anything else.
@@ -70,7 +70,7 @@ class Names:
 
     def in_sentence(self, sentence: str) -> str:
         """A sentence that quotes variables in backticks, in the user's names."""
-        return re.sub(r"`([^`]+)`", lambda quoted: f"`{self.of(quoted[1])}`", sentence)
+        return QUOTED.sub(lambda quoted: f"`{self.of(quoted[1])}`", sentence)
 
     def _read_namespace(self, program: Program) -> None:
         """Catch what a helper function returned: its caller's names are in no op's source."""

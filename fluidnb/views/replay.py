@@ -55,6 +55,8 @@ class Trial:
                 generate(program.variables[loss], wanted, Stops())
         self.record: BackwardPass | None = program.passes[-1] if program.passes else None
         log = self.record.log if self.record else []
+        gradients = self.record.gradients if self.record else {}
+        self.reached = {v.name for v in gradients if v.kind == "parameter"}
         # Each grad op, under a name that holds from one trial to the next.
         self.grad_ops = {
             op.forward.outputs[0].name: op

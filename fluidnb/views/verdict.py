@@ -41,6 +41,10 @@ def subject_of(finding: Finding) -> str | None:
     return variables[0].name if variables else None
 
 
+def kind_of(finding: Finding) -> str:
+    return "NaN or Inf" if finding.kind == "non_finite" else finding.kind.replace("_", " ")
+
+
 def cursor_of(finding: Finding) -> dict[str, object]:
     """The traits that take a view to a finding."""
     cursor: dict[str, object] = {"selection": subject_of(finding)}
@@ -52,25 +56,23 @@ def cursor_of(finding: Finding) -> dict[str, object]:
 def findings_html(report: Report, names: Names) -> str:
     tone = tone_of(report)
     words = tag("strong", escape(report.verdict)) + tag("span", prose(report.scope))
-    banner = tag("div", _sign(tone) + tag("div", words), class_=f"fl-verdict {tone}")
+    banner = tag("div", sign(tone) + tag("div", words), class_=f"fl-verdict {tone}")
     rows = [_finding(finding, names) for finding in report.findings[:MAX_FINDINGS]]
     if more := len(report.findings) - len(rows):
         rows.append(tag("p", prose(f"And {count(more, 'more finding')} in `.findings`.")))
     return banner + tag("div", "".join(rows), class_="fl-findings")
 
 
-def _sign(tone: str) -> str:
+def sign(tone: str) -> str:
     return tag("span", SIGNS[tone], class_=f"fl-sign {tone}")
 
 
 def _finding(finding: Finding, names: Names) -> str:
     headline, *details = names.in_sentence(finding.message).split("\n")
-    kind = finding.kind.replace("_", " ") + (
-        f", step {finding.step}" if finding.step is not None else ""
-    )
+    kind = kind_of(finding) + f", step {finding.step}" * (finding.step is not None)
     lines = [tag("span", escape(kind), class_="fl-kind"), prose(headline)]
     lines += [tag("small", prose(line)) for line in details]
-    inside = _sign(finding.severity) + tag("span", "".join(lines), class_="fl-message")
+    inside = sign(finding.severity) + tag("span", "".join(lines), class_="fl-message")
     return button(inside, sets=cursor_of(finding), class_=f"fl-finding {finding.severity}")
 
 
@@ -135,7 +137,8 @@ class Comparer:
         for title, subjects in self._subjects().items():
             parts.append(tag("h4", title))
             for key, name, remark, tone in subjects[:MAX_SUBJECTS]:
-                inside = _sign(tone) + tag("code", escape(name)) + tag("small", escape(remark))
+                inside = sign(tone) + tag("code", tag("bdi", escape(name)), title=name)
+                inside += tag("small", escape(remark))
                 pressed = "true" if key == chosen else "false"
                 parts.append(button(inside, sets={"selection": key}, aria_pressed=pressed))
             if len(subjects) > MAX_SUBJECTS:
@@ -182,13 +185,16 @@ class Comparer:
         if (comparison := self._compared.get(name)) is None:
             seconds = self._cost(name)
             return f"compare, about {seconds:.0f} s" if seconds > 1 else "compare", "note"
-        tone = "good" if np.equal(comparison.verdicts, Verdict.VERIFIED).any() else "warning"
-        if comparison.wrong.any() or not np.isfinite(comparison.analytic).all():
-            tone = "fault"
-        elif max(map(charts.largest, (comparison.analytic, comparison.numeric))) < _ZERO:
+        error = f"error {number(float(f'{comparison.error:.0e}'))}"
+        is_verified = np.equal(comparison.verdicts, Verdict.VERIFIED).any()
+        if not np.isfinite(comparison.analytic).all():
+            return "NaN or Inf", "fault"
+        if comparison.wrong.any():
+            return error, "fault"
+        if max(map(charts.largest, (comparison.analytic, comparison.numeric))) < _ZERO:
             # A relative error would compare rounding with rounding.
-            return "about zero", "good" if tone == "good" else "note"
-        return f"error {number(float(f'{comparison.error:.0e}'))}", tone
+            return "about zero", "good" if is_verified else "note"
+        return (error, "good") if is_verified else ("not verified", "warning")
 
     def _plots(self, key: str) -> list[tuple[str, list[list[Chart]]]]:
         """Each comparison's heading, and its rows of charts. The last are kept for the picture."""
@@ -208,8 +214,10 @@ class Comparer:
         what = f"`{self._ops[key].op.type}`, for {name}" if key in self._ops else name
         probed = int((~np.isnan(comparison.numeric)).sum())
         wrong, size = int(comparison.wrong.sum()), comparison.analytic.size
-        outcome = f"{wrong:,} wrong" if wrong else "none wrong"
-        return f"{what}: {probed:,} of {count(size, 'element')} probed, {outcome}."
+        outcome = f", {wrong:,} wrong" if wrong else ", none wrong" * bool(probed)
+        if spoilt := int((~np.isfinite(comparison.analytic)).sum()):
+            outcome += f"; the analytic gradient is NaN or Inf in {spoilt:,}"
+        return f"{what}: {probed:,} of {count(size, 'element')} probed{outcome}."
 
     def _charts(self, comparison: Comparison) -> list[list[Chart]]:
         analytic, numeric = np.asarray(comparison.analytic), np.asarray(comparison.numeric)
@@ -222,6 +230,8 @@ class Comparer:
         with np.errstate(all="ignore"):
             gap = analytic - numeric
         wrong = np.ravel(comparison.wrong)
+        gap_scale = None if wrong.any() else scale  # on its own scale, rounding looks like a fault
+        error = "error" + f" ≤ {number(charts.largest(gap))}" * bool(np.isfinite(gap).any())
         return [
             [
                 charts.scatter(
@@ -234,7 +244,7 @@ class Comparer:
             [
                 charts.heat_map("analytic", analytic, 84, scale, narrow=True),
                 charts.heat_map("numeric", numeric, 84, scale, unprobed, narrow=True),
-                charts.heat_map("error", gap, 84, blank=unprobed, narrow=True),
+                charts.heat_map(error, gap, 84, gap_scale, unprobed, narrow=True),
             ],
         ]
 

@@ -151,7 +151,8 @@ def test_the_stepper_goes_through_an_inner_loop(notebook):
 def test_a_check_gives_its_verdict_and_plots_for_each_parameter_and_op(notebook):
     view = notebook.run("fl.check_gradients(*models.mlp())")
     expect(view.locator(".fl-verdict")).to_contain_text("OK")
-    titles = ["numeric against analytic", "error against step size", "analytic", "numeric", "error"]
+    titles = ["numeric against analytic", "error against step size", "analytic", "numeric"]
+    titles.append(re.compile(r"^error ≤ [\d.]+e-\d+$"))
     expect(view.locator(".fl-chart .name > title")).to_have_text(titles)
     view.get_by_role("button", name=re.compile(r" v error")).click()
     expect(view.locator(".dot")).to_have_count(48)
@@ -202,3 +203,18 @@ def test_the_workbench_follows_the_theme_and_fits_700_pixels(notebook, theme):
         assert max(spill) <= 1
     assert views.first.bounding_box()["x"] + views.first.bounding_box()["width"] <= 700
     notebook.page.set_viewport_size(size)
+
+
+def test_a_long_list_shows_the_chosen_row_and_every_verdict_in_full(notebook):
+    view = notebook.run(
+        "with fl.Program():\n"
+        "    weights = [fl.parameter(f'encoder/attention/query/w{n}', (2,)) for n in range(30)]\n"
+        "    loss = fl.sum(fl.stack(weights))\n"
+        "view = fl.views.ReportView(fl.check_gradients(loss, {}))\nview"
+    )
+    chosen = view.locator(".fl-subjects [aria-pressed=true]")
+    expect(chosen).to_contain_text("w0")
+    notebook.value("setattr(view, 'selection', weights[29])")
+    expect(chosen).to_contain_text("w29")
+    expect(chosen).to_be_in_viewport()
+    assert chosen.locator("small").evaluate("words => words.scrollWidth <= words.clientWidth")

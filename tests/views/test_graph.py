@@ -11,6 +11,7 @@ from benchmarks.book import MODELS
 from fluidnb.views.graph import drawing
 from fluidnb.views.graph.drawing import Drawing
 from fluidnb.views.graph.inspector import Inspector
+from fluidnb.views.markup import prose
 from fluidnb.views.names import Names
 from tests.core.random_programs import random_program
 from tests.views import models
@@ -57,6 +58,19 @@ def test_second_order_ops_get_a_lane_beside_the_ops_that_they_differentiate():
     assert "square_grad" in titles(scene, 3)
     assert node(scene, "tanh_grad_grad").y == node(scene, "tanh").y
     assert node(scene, "square").y > node(scene, "reduce_sum").y
+
+
+def test_a_weight_that_only_second_order_ops_reach_shows_its_gradient_there():
+    with fl.Program():
+        x = fl.data("x", ("batch", 2))
+        energy = fl.sum(fl.tanh(x @ fl.parameter("w", (2, 4))) @ fl.parameter("v", (4, 1)))
+        loss = fl.mean(fl.square(fl.gradients(energy, [x])[0]))
+    fl.optimizer.SGD().minimize(loss)
+    scene = Drawing(loss.program).scene
+    assert_tidy(scene)
+    chip = node(scene, "v@GRAD")
+    assert [a.source.title for a in scene.arrows if a.target is chip] == ["matmul_grad_grad"]
+    assert [a.target.title for a in scene.arrows if a.source is chip] == ["sgd"]
 
 
 def test_an_optimizer_op_sits_on_its_parameters_row():
@@ -146,6 +160,18 @@ def test_scopes_stay_open_unless_the_picture_gets_too_wide(monkeypatch):
     assert titles(drawn(loss).scene, 0, "folded") == ["head0", "head1"]
     monkeypatch.setattr("fluidnb.views.graph.scene.MAX_WIDTH", 9999)
     assert titles(drawn(loss).scene, 0, "folded") == []
+
+
+def test_scopes_inside_a_loop_fold_too_when_the_picture_gets_too_wide(monkeypatch):
+    def step(x_t, h):
+        with fl.name_scope("cell"):
+            return None, fl.tanh(fl.sin(x_t) + fl.cos(h))
+
+    with fl.Program() as program:
+        fl.recurrent(step, fl.data("x", ("time", 4)), fl.zeros((4,)))
+    assert titles(Drawing(program).scene, 0, "folded") == []
+    monkeypatch.setattr("fluidnb.views.graph.scene.MAX_WIDTH", 100)
+    assert titles(Drawing(program).scene, 0, "folded") == ["cell"]
 
 
 def test_a_wide_and_low_graph_has_its_backward_graph_below_it():
@@ -242,6 +268,12 @@ def test_names_stay_literal_in_svg_and_dot():
     graph = pygraphviz.AGraph(loss.program.to_dot())
     assert len(graph) == len(names) + sum(len(block.ops) for block in loss.program.blocks)
     assert {*names} <= {*texts(graph.draw(format="svg", prog="dot"))}
+
+
+def test_a_name_in_a_sentence_keeps_its_own_backticks():
+    assert prose("Of `a`b``, `c`/`<d>`.") == (
+        "Of <code>a`b`</code>, <code>c</code>/<code>&lt;d&gt;</code>."
+    )
 
 
 def test_control_characters_do_not_break_a_picture():

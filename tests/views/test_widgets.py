@@ -138,6 +138,17 @@ def test_the_gradient_overlay_shows_the_norms():
         view.overlay = "findings"
 
 
+def test_one_gradient_of_rounding_noise_does_not_flatten_the_overlay():
+    with fl.Program():
+        h = fl.parameter("w", (3,))
+        for _ in range(22):
+            h = h * 2
+        loss = fl.sum(h + 1e-30 * fl.parameter("faint", (3,)))
+    marks, legend = GraphView(fl.trace(loss, {}), overlay="gradient")._marks()
+    heats = sorted(mark.heat for mark in marks.values())
+    assert heats[0] == 0 and 0.3 < heats[len(heats) // 2] < 0.7 and "≤" in legend
+
+
 def test_the_explorer_replays_each_decision_and_shows_nothing_early():
     scene = BackwardExplorer(models.rnn()[0])._scene
     steps, born = scene["replay"]["steps"], scene["replay"]["nodes"]
@@ -160,6 +171,39 @@ def test_the_explorers_python_does_the_same_to_the_real_program():
     assert str(loss.program) == str(view.program)
     view.parameter_list = ["w", "v"]
     assert "`w` has no gradient" in view.error and "v@GRAD" in keys(view)
+
+
+def test_the_explorer_names_a_parameter_that_loses_or_regains_its_gradient():
+    view = BackwardExplorer(models.mlp()[0])
+    for change in ("Now without a gradient: b.", "Now with a gradient: b."):
+        view.toggle("b")
+        assert words(view._scene["choices"]["change"]) == change
+
+
+@pytest.mark.parametrize(("value", "blamed"), [(-1.0, "sqrt"), (0.0, "sqrt_grad")])
+def test_a_nan_is_marked_on_the_op_that_made_it_and_never_called_right(value, blamed):
+    with fl.Program():
+        loss = fl.sum(fl.sqrt(fl.parameter("w", value=np.array([value, 1.0]))))
+    bench = fl.debug(loss)
+    assert {n.title: m.words for n, m in bench.graph._marks()[0].items()} == {
+        blamed: "✕ NaN or Inf"
+    }
+    bench.selection = "w"
+    assert "the analytic gradient is NaN or Inf in 1." in words(bench.check._plots)
+    assert "✕wNaN or Inf" in words(bench.check._subjects)
+
+
+def test_a_parameter_that_could_not_be_compared_has_no_error_figure():
+    with fl.Program():
+        loss = fl.sum(fl.log(fl.parameter("w", value=np.array([-1.0, 1.0]))))
+    view = ReportView(fl.check_gradients(loss, {}))
+    assert "!wnot verified" in words(view._subjects)
+
+
+def test_a_right_gradients_error_is_drawn_on_the_gradients_scale():
+    view = ReportView(fl.check_gradients(*models.mlp()))
+    analytic, numeric, error = re.findall(r">\+([\d.e-]+)<", view._plots)
+    assert analytic == numeric == error
 
 
 def test_the_explorer_steps_over_a_folded_repeat_at_once():

@@ -13,7 +13,7 @@ from fluidnb.views.graph.layered import Allowance, Overrun
 from fluidnb.views.graph.outline import Item, Outline
 from fluidnb.views.graph.scene import Scene
 from fluidnb.views.graph.shapes import Node
-from fluidnb.views.markup import document, shorten, text, text_width
+from fluidnb.views.markup import document, text, text_width
 from fluidnb.views.names import Names
 
 # Each attempt: the nodes that open by themselves, and the most that one group may hold.
@@ -34,7 +34,7 @@ class Drawing:
         self._overview: dict[str, bool] = {}
         self.scene = self._lay_out()
         if self.scene.is_too_wide:  # both graphs in view matter more than every layer's ops
-            scopes = [item for item in self._lanes.outline.root.children if item.kind == "scope"]
+            scopes = [item for item in self._lanes.outline.root.walk() if item.kind == "scope"]
             self._overview = {item.key: False for item in scopes if item.size > 3}
             if self._overview:
                 self.scene = self._lay_out()
@@ -93,10 +93,10 @@ class Drawing:
                 rank = words.index(query) if query in words else len(words)
                 yield rank, {"key": variable.name, "label": label, "what": what}
 
-    def picture(self, marks: Mapping[Node, svg.Mark] | None = None, caption: str = "") -> str:
+    def picture(self, marks: Mapping[Node, svg.Mark] | None = None) -> str:
         """A whole SVG file."""
         scene = self.scene
-        caption = shorten(caption or scene.summary, 160)
+        caption = scene.summary
         width, height = max(scene.width, text_width(caption, 10) + 28), scene.height + 18
         inside = svg.draw(scene, marks or {}) + text(caption, 14, height - 9, "caption")
         return document(inside, width, height, "graph.css")

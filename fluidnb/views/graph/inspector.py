@@ -19,7 +19,7 @@ from fluidnb.views import charts
 from fluidnb.views.graph import formula
 from fluidnb.views.graph.drawing import Drawing
 from fluidnb.views.graph.in_place import InPlace
-from fluidnb.views.markup import button, escape, number, prose, shorten, tag
+from fluidnb.views.markup import button, escape, listing, number, prose, shorten, tag
 
 if TYPE_CHECKING:
     from fluidnb.debugger import Report, Trace
@@ -135,8 +135,7 @@ class Inspector:
             if is_derived and not definition.primitive and not rule_in_force(definition):
                 words = "It comes from the ops that this one is made of."
             return _section("Gradient rule", [tag("p", words)])
-        text = "\n".join([formula.signature(forward), *lines])
-        rows = [tag("pre", escape(text), class_="formula")]
+        rows = [listing([formula.signature(forward), *lines], "formula")]
         rows += [tag("small", escape(f"Written in {line.place}, line {line.line}"))] if line else []
         return _section("Gradient rule", rows)
 
@@ -199,7 +198,7 @@ def _heading(title: str, remark: str, tone: str) -> str:
 
 
 def _source(op: Operator) -> str:
-    code = tag("pre", escape(shorten(op.source.text, 200))) * bool(op.source.text)
+    code = listing([shorten(op.source.text, 200)]) * bool(op.source.text)
     place = tag("small", escape(f"{op.source.place}, line {op.source.line}"))
     return _section("Source", [code + place])
 

@@ -7,6 +7,7 @@ Each lane mirrors its neighbour, like a sheet of paper unfolded once for every p
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import NamedTuple, TypeAlias
 
 from fluidnb.program import BackwardPass, Operator, Variable
@@ -74,6 +75,10 @@ class Lanes:
             return None
         share = self._shares[lane[0]].get((use.variable.name, use.op.outputs[0].name))
         return self.gradient(lane[1:], share)
+
+    def feeds(self, ops: Iterable[Operator], variable: Variable) -> bool:
+        """Whether these ops add to a variable's gradient, as second-order ops do to a weight's."""
+        return any(self._subjects.get(v.name) == variable.name for op in ops for v in op.outputs)
 
     def at_node(self, lane: Lane, item: Item) -> Variable | None:
         """What a variable's node holds in a lane. A next state gets the state's gradient."""

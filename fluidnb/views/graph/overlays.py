@@ -8,13 +8,13 @@ from functools import cached_property
 
 import numpy as np
 
-from fluidnb.debugger import Report, Trace
+from fluidnb.debugger import Finding, Report, Trace
 from fluidnb.program import Operator, Variable
 from fluidnb.views.graph.drawing import Drawing
 from fluidnb.views.graph.shapes import Node
 from fluidnb.views.graph.svg import Mark
 from fluidnb.views.markup import escape, number, tag
-from fluidnb.views.verdict import SIGNS, subject_of
+from fluidnb.views.verdict import SIGNS, kind_of, sign, subject_of
 
 TITLES = {"gradient": "gradient size", "findings": "findings", "time": "time", "memory": "memory"}
 _OPS = ("op", "folded")
@@ -76,27 +76,38 @@ class Overlays:
                 continue
             cells = drawing.scene.seat_of[item].cells
             chips = [chip for chip in cells[0].chips.values() if chip.key == variable.name]
-            words = f"{SIGNS[finding.severity]} {finding.kind.replace('_', ' ')}"
-            blamed = cells[-1].main if finding.kind == "wrong_gradient" else None
+            words = f"{SIGNS[finding.severity]} {kind_of(finding)}"
+            blamed = cells[-1].main if _blames_grad_op(finding) else None
             if node := next(iter(chips), None) or blamed or cells[0].main:
-                marks[node] = Mark(finding.severity, words, 0.4)
-        key = (tag("span", f"{SIGNS[tone]} {tone}") for tone in ("fault", "warning", "note"))
+                marks[node] = Mark(finding.severity, words)
+        key = (
+            sign(tone) + tone for tone in dict.fromkeys(f.severity for f in self._report.findings)
+        )
         return marks, "".join(key) if marks else "no findings"
+
+
+def _blames_grad_op(finding: Finding) -> bool:
+    """A finding's `op` is the forward op, also for a NaN that its gradient made."""
+    if finding.kind == "non_finite":
+        return finding.headline.startswith("The gradient of")
+    return finding.kind == "wrong_gradient"
 
 
 def _graded(
     amounts: Mapping[Node, float], show: Callable[[float], str], what: str
 ) -> tuple[dict[Node, Mark], str]:
-    usable = [amount for amount in amounts.values() if 0 < amount < math.inf]
-    low, high = min(usable, default=1), max(usable, default=1)
+    usable = sorted(amount for amount in amounts.values() if 0 < amount < math.inf)
+    # A few gradients that are mere rounding would leave one shade for all the rest.
+    low, high = (usable[len(usable) // 20], usable[-1]) if usable else (1, 1)
     span = math.log(high) - math.log(low) or 1
     marks = {
-        node: Mark("heat", show(amount), (math.log(amount or low) - math.log(low)) / span)
+        node: Mark("heat", show(amount), (math.log(max(amount, low)) - math.log(low)) / span)
         if math.isfinite(amount)
         else Mark("fault", f"✕ {number(amount)}")
         for node, amount in amounts.items()
     }
-    ramp = escape(show(low)) + tag("span", class_="fl-ramp") + escape(show(high))
+    least = "≤ " * any(amount < low for amount in usable) + show(low)
+    ramp = escape(least) + tag("span", class_="fl-ramp") + escape(show(high))
     return marks, f"{what}, log scale: {ramp}" if usable else what
 
 

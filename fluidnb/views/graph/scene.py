@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping
+from typing import Literal
 
 from fluidnb.debugger.report import count
 from fluidnb.program import Operator, Variable
@@ -138,7 +139,7 @@ class Scene:
 
     def _title(self, lane: Lane) -> str:
         if not lane:
-            return "↓ forward"
+            return "↓ forward" if len(self.lanes.order) > 1 else "↓ program"
         arrow = "↑" if len(lane) % 2 else "↓"
         through = ", 2nd order" if len(lane) == 2 else f", order {len(lane)}" * (len(lane) > 2)
         return f"{arrow} backward of {shorten(self.names(lane[-1].loss), 20)}{through}"
@@ -181,7 +182,7 @@ class Scene:
                 if main:
                     landing = min(max(level, top + 7), top + seat.height - 7)
                     route = [(side + outwards * CHIP_GAP, level), (side, landing)]
-                    self._arrow("feed", lane, chip, main, route, main.ops[0] if main.ops else None)
+                    self._arrow("feed", chip.order, chip, main, route, next(iter(main.ops), None))
             for place, badge in enumerate(cell.below):
                 below = top + seat.height + BADGE_ROOM - BADGE_HEIGHT / 2
                 badge.centre_on(x + outwards * place * 50, below)
@@ -192,7 +193,7 @@ class Scene:
             self.nodes += [*cell.below, *cell.corner]
             if main and cell.below:
                 stem = [(x, top + seat.height), (x, cell.below[0].y)]
-                self._arrow("flow", lane, main, cell.below[0], stem, cell.below[0].ops[0])
+                self._arrow("flow", len(lane), main, cell.below[0], stem, cell.below[0].ops[0])
         for node in self.nodes[first:]:
             node.lane = index
 
@@ -218,17 +219,23 @@ class Scene:
                 route[-1] = route[-1][0], target.y
                 carried = (self.lanes.flow(lane, use) for use in self._edges[edge])
                 if (share := next((v for v in carried if v is not None), None)) is not None:
-                    self._arrow("flow", lane, source, target, route, share.op)
+                    self._arrow("flow", len(lane), source, target, route, share.op)
                 elif len(lane) == 1:
                     self.arrows.append(Arrow("dead", target, source, route[::-1]))
 
     def _arrow(
-        self, style: str, lane: Lane, a: Node, b: Node, route: list[Point], cause: Operator | None
+        self,
+        style: Literal["flow", "feed"],
+        order: int,
+        a: Node,
+        b: Node,
+        route: list[Point],
+        cause: Operator | None,
     ) -> None:
-        """An arrow from `a` to `b`, or the other way in a lane that flows backwards."""
-        if len(lane) % 2:
+        """An arrow from `a` to `b`, or the other way for a derivative of odd order."""
+        if order % 2:
             a, b, route = b, a, route[::-1]
-        self.arrows.append(Arrow("feed" if style == "feed" else "flow", a, b, route, cause))
+        self.arrows.append(Arrow(style, a, b, route, cause))
 
     def _place_updates(self) -> None:
         """A last column: each optimizer op on its parameter's row, and the rest below."""

@@ -172,27 +172,30 @@ class Furnisher:
         most = MAX_CHIPS + (not item.children)
         shown = listed if len(listed) <= most else [] if item.children else listed[:2]
         scope = [g.title for g in (item, *item.ancestors()) if g.kind == "scope"][::-1]
-        flows = {
-            variable: any(self._lanes.flow(lane, use) is not None for use in seat.beside[variable])
-            for variable in listed
-        }
+        orders: dict[Variable, Lane] = {}  # the passes that lead to each chip
+        for variable in listed:
+            if any(self._lanes.flow(lane, use) is not None for use in seat.beside[variable]):
+                orders[variable] = lane
+            elif len(lane) > 1 and self._lanes.feeds(seat.generated[lane], variable):
+                orders[variable] = lane[-1:]
         chips = {}
         for place, variable in enumerate(shown):
-            if not flows[variable]:
+            if variable not in orders:
                 continue
-            total = self._lanes.gradient(lane, variable)
+            total = self._lanes.gradient(orders[variable], variable)
             held = variable if total is None else total
             title = self._names(variable)
             for part in scope:
-                title = title.removeprefix(f"{part}/")
+                title = title.removeprefix(f"{part}/").removeprefix(f"{part}.")
             if variable.kind == "constant" and variable.shape:
                 title = shape_text(variable)
             ops = self._sums.get((lane, variable), [])
-            title = "Σ " * bool(ops) + title + "@GRAD" * len(lane)
+            order = len(orders[variable])
+            title = "Σ " * bool(ops) + title + "@GRAD" * order
             style: Style = "literal" if variable.kind == "constant" else "chip"
             sums = [v for op in ops for v in op.outputs if v is not held]
-            chips[place] = Node(style, held.name, title, "", item, ops, [held, *sums])
-        if rest := sum(flows[variable] for variable in listed[len(shown) :]):
+            chips[place] = Node(style, held.name, title, "", item, ops, [held, *sums], order=order)
+        if rest := sum(variable in orders for variable in listed[len(shown) :]):
             words = f"+{rest:,} more" if shown else count(rest, "gradient" if lane else "parameter")
             chips[len(shown)] = Node("literal", item.key, words, item=item)
         return chips

@@ -30,6 +30,7 @@ class Node:
     fold: str | None = None  # the key that opens or folds it
     is_open: bool = False
     is_covered: bool = False  # a chip under another, with no room for an overlay's words
+    order: int = 0  # of the derivative that a chip holds
     lane: int = 0
     x: float = 0.0
     y: float = 0.0
@@ -76,5 +77,5 @@ class Heading(NamedTuple):
 
 def shape_text(variable: Variable) -> str:
     sizes = "×".join(map(str, variable.shape)) or "scalar"
-    sizes = f"({sizes},)" if sizes.isdigit() else sizes
+    sizes = f"({sizes},)" if variable.ndim == 1 else sizes
     return sizes if variable.is_float else f"{sizes} {variable.dtype}"

@@ -16,7 +16,7 @@ class Mark(NamedTuple):
 
     style: str
     words: str
-    strength: float = 1.0
+    heat: float = 0.0  # from 0 to 1, for the style "heat"
 
 
 def draw(scene: Scene, marks: Mapping[Node, Mark]) -> str:
@@ -68,8 +68,9 @@ def _node(scene: Scene, node: Node, number: int, mark: Mark | None) -> str:
     parts = [tag("rect", x=3, y=3, class_="behind", **outline)] if node.style == "folded" else []
     parts.append(tag("rect", class_="body", **outline))
     if mark and node.style != "frame":
-        opacity = f"{0.06 + 0.44 * mark.strength:.2f}"
-        parts.append(tag("rect", class_=f"tint {mark.style}", fill_opacity=opacity, **outline))
+        inset = outline | {"x": 0.5, "y": 0.5, "width": width - 1, "height": height - 1}
+        opacity = f"{0.06 + 0.44 * mark.heat:.2f}" if mark.style == "heat" else None
+        parts.append(tag("rect", class_=f"tint {mark.style}", fill_opacity=opacity, **inset))
     title, subtitle = shorten(node.title), shorten(node.subtitle)
     toggle = 12.0
     if node.is_open:

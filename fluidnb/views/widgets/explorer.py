@@ -46,7 +46,7 @@ class BackwardExplorer(Graph):
     ) -> None:
         program = require_loss(loss, "BackwardExplorer")
         self._forward = forward_copy(program)
-        self._earlier: dict[str, Operator] | None = None
+        self._earlier: Trial | None = None
         super().__init__("explorer", self._forward, Names(program))
         self.height, self.loss, self.parameter_list = height, loss, parameter_list
         self._generate()
@@ -83,7 +83,7 @@ class BackwardExplorer(Graph):
             self._generate()
 
     def _generate(self) -> None:
-        self._earlier = self._trial.grad_ops if "_trial" in vars(self) else None
+        self._earlier = vars(self).get("_trial")
         self._trial: Trial = Trial(
             self._forward, self.loss, self.parameter_list, self.stop_gradient
         )
@@ -105,8 +105,7 @@ class BackwardExplorer(Graph):
 
     def _changes(self) -> dict[str, dict[str, Operator]]:
         """The grad ops that the last change made appear and vanish, by their forward op."""
-        now = self._trial.grad_ops
-        before = now if self._earlier is None else self._earlier
+        now, before = self._trial.grad_ops, (self._earlier or self._trial).grad_ops
         return {
             "appeared": {key: op for key, op in now.items() if key not in before},
             "vanished": {key: op for key, op in before.items() if key not in now},
@@ -114,10 +113,7 @@ class BackwardExplorer(Graph):
 
     def _marks(self) -> tuple[dict[Node, Mark], str]:
         scene, marks = self._drawing.scene, {}
-        styles = {
-            "appeared": Mark("good", "+ appeared", 0.3),
-            "vanished": Mark("note", "− vanished", 0),
-        }
+        styles = {"appeared": Mark("good", "+ appeared"), "vanished": Mark("note", "− vanished")}
         for change, ops in self._changes().items():
             for name in ops:
                 if item := self._drawing.item_of(self.program.variables[name]):
@@ -127,7 +123,7 @@ class BackwardExplorer(Graph):
         stopped = [n for n in scene.nodes if not n.lane and n.style in ("op", "chip", "pill")]
         for node in stopped:
             if any(v.stop_gradient and v.kind != "data" for v in node.variables):
-                marks[node] = Mark("warning", "stopped", 0.3)
+                marks[node] = Mark("warning", "stopped")
         return marks, ""
 
     def _publish(self) -> None:
@@ -143,12 +139,13 @@ class BackwardExplorer(Graph):
         scalars = [v.name for v in made if v.is_float and {*v.shape} <= {1}][-MAX_LOSSES:]
         parameters = [v.name for v in self._forward.parameters]
         sentences = [
-            f"{count(len(ops), 'grad op')} {change}: "
-            + ", ".join(f"`{op.type}`" for op in [*ops.values()][:6])
-            + (", …" if len(ops) > 6 else ".")
+            f"{count(len(ops), 'grad op')} {change}: {_first_few([o.type for o in ops.values()])}"
             for change, ops in self._changes().items()
             if ops
         ]
+        now, before = self._trial.reached, (self._earlier or self._trial).reached
+        for words, names in (("Now with", now - before), ("Now without", before - now)):
+            sentences += [f"{words} a gradient: {_first_few(sorted(names))}"] * bool(names)
         unchanged = "The same grad ops as before." * (self._earlier is not None)
         return {
             "losses": [
@@ -169,3 +166,7 @@ class BackwardExplorer(Graph):
 
     def _answer_toggle(self, name: str) -> None:
         self.toggle(name)
+
+
+def _first_few(names: list[str]) -> str:
+    return ", ".join(f"`{name}`" for name in names[:6]) + (", …" if len(names) > 6 else ".")
