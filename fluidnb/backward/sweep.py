@@ -11,7 +11,16 @@ from typing import Any
 from fluidnb import ops
 from fluidnb.backward.bodies import make_body
 from fluidnb.backward.paths import BlockOpDef, Stops, find_paths, gradient_sources, passes_gradient
-from fluidnb.program import Attrs, BackwardPass, Block, Body, GradientError, Operator, Variable
+from fluidnb.program import (
+    Attrs,
+    BackwardPass,
+    Block,
+    Body,
+    Error,
+    GradientError,
+    Operator,
+    Variable,
+)
 from fluidnb.program.copying import Copier
 from fluidnb.program.dims import show_shape
 from fluidnb.program.passes import Contribution, Decision, RuleUse
@@ -24,6 +33,7 @@ from fluidnb.registry.rules import (
     digest,
     overrides_in_force,
     rule_in_force,
+    rule_line,
     trace_rule,
     using_overrides,
 )
@@ -228,7 +238,8 @@ class Sweep:
             try:
                 traced = trace_rule(op.definition, rule, inputs, outputs, op.attrs, self.program)
             except GradientError as error:
-                error.blame(op.inputs, op.source)
+                if not (rule_line(rule) and isinstance(error.__cause__, Error)):  # it has a line
+                    error.blame(op.inputs, op.source)
                 raise
             self._note_rule(op, digest(traced) if can_change(op.definition) else "")
             body = self._bodies[key] = make_body(op, rule, traced, wanted)

@@ -46,6 +46,7 @@ _MOST_SHOWN = 3  # in print: of the notes, and of one kind of finding for one ty
 class Mistake(NamedTuple):
     name: str
     text: str  # completes "The gradient of `op` for `x` ..."
+    is_vague: bool = False  # it describes the error, but hardly says what to change
 
 
 class Element(NamedTuple):

@@ -29,7 +29,8 @@ from fluidnb.ops.sorting import *
 
 PUBLIC = publish(globals())
 
-# NumPy's other names for the same ops.
+# NumPy's and SciPy's other names for the same ops.
 amax, amin, absolute, true_divide, mod = max, min, abs, divide, remainder
 astype, concat, permute_dims, around = cast, concatenate, transpose, round
+expit, log_expit = sigmoid, logsigmoid
 shape, ndim, size = map(attrgetter, ("shape", "ndim", "size"))

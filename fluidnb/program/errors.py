@@ -34,6 +34,12 @@ class Error(Exception):
         self._line = str(source)
         self.source = Source(source.file, source.line)  # without code, so that errors pickle
 
+    def retold(self, kind: type[Error], context: str) -> Error:
+        """The same offenders, line and remedy, with a sentence before the problem."""
+        error = kind(f"{context} {self.problem}", self.remedy)
+        error._offenders, error._line, error.source = self._offenders, self._line, self.source
+        return error
+
     def __str__(self) -> str:
         lines = [self.problem, *(f"    {text}" for text in self._offenders), f"  In {self._line}"]
         return "\n".join([*lines, f"  {self.remedy}"] if self.remedy else lines)

@@ -111,11 +111,12 @@ def trace_rule(
             several = isinstance(result, tuple | list)
             found = list(result) if several else [result] * (len(x) if result is None else 1)
             gradients = [g if g is None else as_variable(g, scratch) for g in found]
+        except Error as cause:
+            raise cause.retold(GradientError, f"{where} failed.") from cause
         except Exception as cause:
-            what = cause if isinstance(cause, Error) else f"{type(cause).__name__}: {cause}"
             usage = ", ".join(["dy", "y", *(v.name for v in x), *attrs])
             raise GradientError(
-                f"{where} failed. {what}",
+                f"{where} failed. {type(cause).__name__}: {cause}",
                 f"A rule is called as rule({usage}) on graph variables, not on arrays.",
             ) from cause
     if len(gradients) != len(x):

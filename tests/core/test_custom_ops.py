@@ -463,3 +463,16 @@ def test_a_kernel_that_never_ends_on_negative_samples(program, shape):
         return root
 
     assert run(newton(fl.data("a", ("n",))), {"a": [4, 9]}) == pytest.approx([2, 3])
+
+
+def test_a_misused_variable_in_a_rule_gives_that_line_and_its_own_remedy():
+    ramp = fl.op(name="ramp")(lambda xp, x: xp.maximum(x, 0))
+
+    @ramp.gradient
+    def _(dy, y, x):
+        return dy if x > 0 else 0 * dy
+
+    with fl.Program(), pytest.raises(fl.GradientError) as caught:
+        fl.append_backward(ramp(fl.parameter("w", ())))
+    *_, line, remedy = str(caught.value).splitlines()
+    assert "dy if x > 0" in line and "fl.where" in remedy

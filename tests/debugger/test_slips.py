@@ -27,6 +27,7 @@ NORM = Case(
     [],
 )
 DENSE = Case("x, w", "xp.tanh(x @ w)", "(dy * (1 - y * y)) @ w.T, x.T @ (dy * (1 - y * y))", [])
+PRODUCT = Case("x, w", "x @ w", "dy @ w.T, x.T @ dy", [])
 SILU = Case(
     "x", "x / (1 + xp.exp(-1.7 * x))", "dy * (fl.sigmoid(1.7 * x) * (1 - 1.7 * y) + 1.7 * y)", []
 )
@@ -40,7 +41,10 @@ SUMS = Case("x", "xp.cumsum(x, -1)", "fl.flip(fl.cumsum(fl.flip(dy, -1), -1), -1
         (TANH, "y * y", "y", "wrong_operation", "has `y` where it needs `y ** 2`"),
         (TANH, "dy *", "dy /", "wrong_operation", "needs `dy * (1 - y * y)`"),
         (TANH, "(1 - y * y)", "1 - y * y", "wrong_operation", "needs `dy * (1 - y * y)`"),
-        (TANH, " * (1 - y * y)", "", "missing_chain", "the derivative of `tanh(x)`"),
+        (TANH, " * (1 - y * y)", "", "missing_chain", "is `dy` unchanged"),
+        (DENSE, "(dy * (1 - y * y))", "dy", "missing_chain", "the derivative of `tanh(x @ w)`"),
+        (DENSE, "w.T", "w", "wrong_operation", "has `w` where it needs `w.T`"),
+        (PRODUCT, "w.T", "w", "transposed", "It has `w` where it needs `w.T`."),
         (BELL, "y * (x - b)", "y", "stray_factor", "needs `-dy * y * (x - b)`"),
         (BELL, "y * (x - b)", "(x - b)", "missing_chain", "`exp(-(x - b) ** 2 / 2)`"),
         (GATE, "fl.tanh(g) ** 2", "y**2", "wrong_operand", "has `y` where it needs `tanh(g)`"),
@@ -59,6 +63,13 @@ def test_a_slip_is_named(case, right, typed, mistake, words):
     assert check(case).ok
     finding = check(case, (right, typed)).findings[0]
     assert finding.mistake == mistake and words in finding.message
+
+
+def test_a_factor_that_depends_on_the_data_is_traced_to_its_slip():
+    length = fl.op(name="length")(lambda xp, x: xp.linalg.norm(x))
+    length.gradient(lambda dy, y, x: dy * x / y**2)
+    finding = fl.check_op(length, np.linspace(-2, 1, 8)).findings[0]
+    assert finding.mistake == "factor" and "has `y ** 2` where it needs `y`" in finding.message
 
 
 def test_two_slips_get_no_false_repair():

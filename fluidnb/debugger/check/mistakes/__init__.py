@@ -19,14 +19,14 @@ def name_mistake(evidence: Evidence, labels: list[str], also_wrong: list[int]) -
     `labels` name the op's inputs.
     """
     pattern = pattern_of(evidence, labels, also_wrong)
-    if pattern.name in ("unknown", "region", "elements") and (slip := _slip(evidence, labels)):
+    if pattern.is_vague and (slip := _slip(evidence, labels)):
         return [slip] if pattern.name == "unknown" else [pattern, slip]
     return [pattern]
 
 
 def _slip(evidence: Evidence, labels: list[str]) -> Mistake | None:
-    if (sample := sample_of(evidence)) is None:
-        return None
+    if (found := opaque.passed_through(evidence)) or (sample := sample_of(evidence)) is None:
+        return found
     kernel = in_kernel.kernel_trial(sample)
     found = in_kernel.overlooked(sample, kernel) if kernel else None
     return found or in_rule.mistyped(sample, kernel) or opaque.confused(evidence, labels)

@@ -13,7 +13,8 @@ from fluidnb.program import Array, Variable
 from fluidnb.registry import OpDef, builtin_ops
 
 _ARITHMETIC = ("add", "subtract", "multiply", "divide")
-_FUNCTIONS = ("sin", "cos", "tan", "sinh", "cosh", "tanh", "sigmoid", "exp", "log", "sqrt")
+_COMMON = ("sqrt", "exp", "log", "sigmoid", "tanh")
+_FUNCTIONS = (*_COMMON, "sin", "cos", "tan", "sinh", "cosh")
 _CONFUSED = (
     _ARITHMETIC,
     _FUNCTIONS,
@@ -24,7 +25,7 @@ _CONFUSED = (
     ("logical_and", "logical_or"),
     ("reduce_sum", "mean", "max"),
 )
-_FORGOTTEN = ("negative", "abs", "sqrt", "exp", "log", "sign", "sigmoid", "tanh", "transpose")
+_FORGOTTEN = ("negative", "abs", "sign", "transpose", "softmax", *_COMMON)
 
 
 class Edits:

@@ -87,7 +87,9 @@ def _in_words(
 ) -> Mistake:
     if old.op and old.op.type in _PARTS and new is old.op.inputs[0]:
         extra = expression(old.op.inputs[1])
-        return Mistake(name, f"has a {_PARTS[old.op.type]} `{extra}` too many")
+        return Mistake(
+            name, f"has a {_PARTS[old.op.type]} `{extra}` too many in `{expression(old)}`"
+        )
     written, needed = (
         f"`{expression(v)}`" + " (the op's output)" * (v in outputs and not (old.op or new.op))
         for v in (old, new)

@@ -3,10 +3,20 @@
 from contextlib import suppress
 from dataclasses import replace
 
+import numpy as np
+
 from fluidnb.debugger.check.evidence import Evidence
 from fluidnb.debugger.noise import typical_size
 from fluidnb.debugger.report import Mistake
 from fluidnb.program import RunError
+
+
+def passed_through(evidence: Evidence) -> Mistake | None:
+    known, upstream = evidence.judged, evidence.check.upstream
+    if not evidence.by_output or not np.array_equal(evidence.analytic[known], upstream[known]):
+        return None
+    text = "is `dy` unchanged: it leaves out the derivative, as a straight-through estimator does"
+    return Mistake("missing_chain", text)
 
 
 def confused(evidence: Evidence, labels: list[str]) -> Mistake | None:
@@ -31,9 +41,6 @@ def _forwards(evidence: Evidence) -> Mistake | None:
 
 def _elementwise(evidence: Evidence, label: str) -> Mistake | None:
     check, index, known = evidence.check, evidence.index, evidence.judged
-    if evidence.is_close(evidence.analytic[known], check.upstream[known]):
-        text = "is `dy` unchanged, as from a straight-through estimator: it has no derivative in it"
-        return Mistake("missing_chain", text)
     inputs = list(check.probe.inputs)
     if inputs[index].shape != check.shapes[0]:
         return None

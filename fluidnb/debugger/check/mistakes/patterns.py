@@ -46,9 +46,8 @@ def _candidates(evidence: Evidence, labels: list[str], also_wrong: list[int]) ->
     if scaled:
         yield scaled
     if any(map(evidence.is_explained_by, _transposes(evidence, mine))):
-        yield Mistake(
-            "transposed", "is transposed, or is computed with a transpose too many or too few"
-        )
+        text = "is transposed, or is computed with a transpose too many or too few"
+        yield Mistake("transposed", text, is_vague=True)
     if _loses_repeats(evidence):
         yield Mistake(
             "not_accumulated",
@@ -65,13 +64,14 @@ def _candidates(evidence: Evidence, labels: list[str], also_wrong: list[int]) ->
     if _is_right_in_part(evidence):
         how = "is wrong" if ratio is None else _by(ratio)
         if region := _region(evidence, labels):
-            yield Mistake("region", f"{how} only where {region}")
+            yield Mistake("region", f"{how} only where {region}", is_vague=True)
         if ratio is not None or 4 * evidence.right.sum() >= wrong.sum():
-            yield Mistake("elements", f"{how} only {_elements(evidence)}")
+            yield Mistake("elements", f"{how} only {_elements(evidence)}", is_vague=True)
     gap = np.abs(evidence.analytic - evidence.numeric)[wrong].max()
     error = gap / np.abs(evidence.numeric[evidence.judged]).max()
     hint = f": it is off by up to {100 * error:.2g}%, as from an epsilon or approximation"
-    yield Mistake("unknown", "does not match the numeric one" + hint * bool(error < 0.02))
+    text = "does not match the numeric one" + hint * bool(error < 0.02)
+    yield Mistake("unknown", text, is_vague=True)
 
 
 def _ratio(evidence: Evidence) -> float | None:
@@ -110,7 +110,7 @@ def _scaled(evidence: Evidence, ratio: float) -> Mistake:
     for number, words in _likely_factors(evidence):
         if abs(ratio / number - 1) < 1e-4:
             return Mistake("factor", f"{_by(ratio)} {words}")
-    return Mistake("factor", _by(ratio))
+    return Mistake("factor", _by(ratio), is_vague=abs(round(ratio, 2) / ratio - 1) > 1e-5)
 
 
 def _likely_factors(evidence: Evidence) -> Iterator[tuple[float, str]]:
