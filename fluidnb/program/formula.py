@@ -1,9 +1,10 @@
 """Ops read back as the Python that would add them."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from fluidnb.program.assignment import target_of
 from fluidnb.program.block import Block, Operator
 from fluidnb.program.listing import show_attr
 from fluidnb.program.liveness import live_ops
@@ -12,8 +13,9 @@ from fluidnb.program.variable import Variable
 MAX_TERM = 44
 _INFIX = {
     "less": ("<", 1), "less_equal": ("<=", 1), "greater": (">", 1), "greater_equal": (">=", 1),
-    "equal": ("==", 1), "not_equal": ("!=", 1), "add": ("+", 2), "subtract": ("-", 2),
-    "multiply": ("*", 3), "divide": ("/", 3), "matmul": ("@", 3), "power": ("**", 5),
+    "equal": ("==", 1), "not_equal": ("!=", 1), "bitwise_and": ("&", 1), "bitwise_or": ("|", 1),
+    "add": ("+", 2), "subtract": ("-", 2), "multiply": ("*", 3), "divide": ("/", 3),
+    "matmul": ("@", 3), "power": ("**", 5),
 }  # fmt: skip
 _NEGATION, _POWER, _ATOM = 4, 5, 6
 
@@ -26,10 +28,21 @@ class _Term(NamedTuple):
         return self.text if self.binding >= binding else f"({self.text})"
 
 
-def expression(variable: Variable) -> str:
+def assigned_names(block: Block) -> dict[Variable, str]:
+    """The variables that a traced function kept under a name, if it gave that name to no other."""
+    calls = {op.source[2:]: op for op in block.ops if op.source.code}  # each call's last op
+    found = {op.outputs[0]: target_of(*call) for call, op in calls.items()}
+    counts = Counter(name for name in found.values() if isinstance(name, str))
+    counts.update(v.name for v in block.inputs)
+    return {v: name for v, name in found.items() if isinstance(name, str) and counts[name] == 1}
+
+
+def expression(variable: Variable, names: Mapping[Variable, str]) -> str:
     """What a variable is computed from. If that is long, the innermost parts are `...`."""
 
     def term(v: Variable, depth: int) -> _Term:
+        if v in names and (v is not variable or v.op is None):
+            return _Term(names[v])
         if v.op is None:
             return _leaf(v)
         if not depth:

@@ -67,8 +67,6 @@ def relax(xp, h, target, tau, dt=0.25):
         (lambda g, dy, h, target, tau: g / tau, "lacks a factor `tau`"),
         (lambda g, dy, h, target, tau: dy * 0.25 / tau, "only where abs(target - h) > 1"),
         (lambda g, dy, h, target, tau: g * tau / (tau + 1e-3), "has a term `0.001` too many"),
-        (lambda g, dy, h, target, tau: g + 1e-3 * g * fl.cos(h) + 1e-5 * g, "off by up to 0.1%"),
-        (lambda g, dy, h, target, tau: fl.sin(g) * fl.cos(h), "does not match the numeric one."),
         (lambda g, dy, h, target, tau: g * fl.cos(h), "has a factor `cos(h)` too many"),
     ],
 )

@@ -1,5 +1,7 @@
 """A rule with one slip is told what to change."""
 
+import re
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -72,6 +74,52 @@ def test_a_factor_that_depends_on_the_data_is_traced_to_its_slip():
     assert finding.mistake == "factor" and "has `y ** 2` where it needs `y`" in finding.message
 
 
+def gated(xp, x, h, w, u):
+    z, c = 1 / (1 + xp.exp(-(x + h @ w))), xp.tanh(x + h @ u)
+    return z * h + (1 - z) * c
+
+
+GATED_RULE = """
+def rule(dy, y, x, h, w, u):
+    z, c = fl.sigmoid(x + h @ w), fl.tanh(x + h @ u)
+    dz = dy * (h - c) * z * (1 - z)
+    dc = dy * (1 - z) * (1 - c * c)
+    return dz + dc, dy * z + dz @ w.T + dc @ u.T, h.T @ dz, h.T @ dc
+"""
+
+
+@pytest.mark.parametrize(
+    ("right", "typed", "words"),
+    [
+        ("h - c", "h + c", "has `h + c` where it needs `h - c`"),
+        ("dy * z + ", "", "treats the `h` in `z * h` as a constant"),
+        ("h.T @ dc", "h.T @ dz", "has `dz` where it needs `dc`"),
+        ("dz + dc,", "dc,", "treats `z = 1 / (1 + exp(-(x + h @ w)))` as a constant"),
+        ("z * (1 - z)", "z", "where it needs `dy * (h - c) * z * (1 - z)`"),
+        ("dy * (1 - z)", "dy * z", "has `dy * z` where it needs `dy * (1 - z)`"),
+    ],
+)
+def test_a_fused_cell_is_explained_in_its_own_names_though_its_first_state_is_zero(
+    right, typed, words
+):
+    names, op = {"fl": fl}, fl.op(gated)
+    exec(GATED_RULE.replace(right, typed), names)
+    op.gradient(names["rule"])
+    with fl.Program():
+        frames, (v, w, u) = fl.data("x", (6, 3, 4)), (fl.parameter(n, (4, 4)) for n in "vwu")
+        states, _ = fl.recurrent(lambda x, h: [op(x @ v, h, w, u)] * 2, frames, fl.zeros((3, 4)))
+    feed = {"x": np.random.default_rng(0).normal(size=(6, 3, 4))}
+    assert words in fl.check_gradients(fl.mean(states**2), feed).findings[0].message
+
+
+def test_an_approximation_is_given_its_size():
+    smooth = fl.op(name="smooth")(lambda xp, x: xp.sin(x))
+    smooth.gradient(lambda dy, y, x: dy * (1 - x**2 / 2 + x**4 / 24))
+    finding = fl.check_op(smooth, np.linspace(0.7, 1, 8)).findings[0]
+    percent = float(re.search(r"off by up to (.*)%", finding.headline)[1])
+    assert finding.mistake == "unknown" and 0.18 / 3 < percent < 0.18 * 3  # dy varies threefold
+
+
 def test_two_slips_get_no_false_repair():
     finding = check(TANH, ("1 - y * y", "fl.cos(3 * x) + y")).findings[0]
     assert finding.mistake == "unknown"
@@ -136,7 +184,7 @@ def test_a_formula_reads_back_as_the_same_values(text):
     arrays = dict(zip("ab", np.random.default_rng(0).uniform(1, 2, (2, 3, 3)), strict=True))
     with fl.Program():
         variables = {name: fl.data(name, (3, 3)) for name in arrays}
-        printed = expression(eval(text, variables | {"tanh": fl.tanh}))
+        printed = expression(eval(text, variables | {"tanh": fl.tanh}), {})
     if "..." not in printed:
         with np.errstate(all="ignore"):
             found, wanted = (eval(t, arrays | {"tanh": np.tanh}) for t in (printed, text))

@@ -14,19 +14,21 @@ from fluidnb.debugger.report import Mistake
 
 
 def name_mistake(evidence: Evidence, labels: list[str], also_wrong: list[int]) -> list[Mistake]:
-    """What the error looks like, and then the slip behind it if that says more.
+    """What the error looks like; then, where known, what was overlooked and what to type.
 
     `labels` name the op's inputs.
     """
     pattern = pattern_of(evidence, labels, also_wrong)
-    if pattern.is_vague and (slip := _slip(evidence, labels)):
-        return [slip] if pattern.name == "unknown" else [pattern, slip]
-    return [pattern]
+    slips = _slips(evidence, labels) if pattern.is_vague else []
+    return slips if slips and pattern.name == "unknown" else [pattern, *slips]
 
 
-def _slip(evidence: Evidence, labels: list[str]) -> Mistake | None:
-    if (found := opaque.passed_through(evidence)) or (sample := sample_of(evidence)) is None:
-        return found
+def _slips(evidence: Evidence, labels: list[str]) -> list[Mistake]:
+    if unchanged := opaque.passed_through(evidence):
+        return [unchanged]
+    if (sample := sample_of(evidence)) is None:
+        return []
     kernel = in_kernel.kernel_trial(sample)
-    found = in_kernel.overlooked(sample, kernel) if kernel else None
-    return found or in_rule.mistyped(sample, kernel) or opaque.confused(evidence, labels)
+    found = [in_kernel.overlooked(sample, kernel) if kernel else None]
+    found.append(in_rule.mistyped(sample, kernel) or opaque.confused(evidence, labels))
+    return [mistake for mistake in found if mistake]

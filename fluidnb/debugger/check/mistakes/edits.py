@@ -23,21 +23,22 @@ _CONFUSED = (
     ("maximum", "minimum"),
     ("multiply", "matmul"),
     ("logical_and", "logical_or"),
+    ("bitwise_and", "bitwise_or"),
     ("reduce_sum", "mean", "max"),
 )
 _FORGOTTEN = ("negative", "abs", "sign", "transpose", "softmax", *_COMMON)
 
 
 class Edits:
-    """`known` are the kernel's terms and numbers. `error` runs the rule with some changes."""
+    """`known` are terms that the author had at hand. `error` runs the rule with some changes."""
 
     def __init__(self, trial: Trial, known: Sequence[Variable], error: Callable[[Changes], Array]):
         self.known, self.error = known, error
-        self.ops = [(op, op.outputs[0]) for op in trial.ops if len(op.outputs) == 1]
+        # From the result backwards: an edit near it leaves the rule's other gradients alone.
+        self.ops = [(op, op.outputs[0]) for op in reversed(trial.ops) if len(op.outputs) == 1]
         self.arguments = [v for v in trial.block.inputs if v.is_float]
-        read = [*(v for op in trial.ops for v in op.inputs), *trial.results]
+        read = [*trial.results, *(v for op in reversed(trial.ops) for v in op.inputs)]
         self.terms = [v for v in dict.fromkeys(read) if v.is_float and v.kind != "constant"]
-        self.result = trial.results[0]
         # Each float operand, as the variable to replace and a way to make it with another one.
         self.uses = [
             (v, result, partial(Call.of, op, place))
@@ -55,7 +56,7 @@ class Edits:
             ("wrong_operation", self._forgotten_operations()),
             ("wrong_constant", self._other_constants()),
             ("wrong_operation", self._other_brackets()),
-            ("wrong_operand", self._kernels_terms()),
+            ("wrong_operand", self._known_terms()),
             ("stray_factor", self._forgotten_factors()),
         ):
             yield from ((name, changes) for changes in edits)
@@ -88,10 +89,10 @@ class Edits:
             yield from ({result: term} for term in terms)
 
     def _forgotten_operations(self) -> Iterator[Changes]:
-        for v in self.terms:
-            yield from ({v: term} for term in _around(v))
         for v, result, using in self.uses:
             yield from ({result: using(term)} for term in _around(v) if v in self.shared)
+        for v in self.terms:
+            yield from ({v: term} for term in _around(v))
 
     def _other_constants(self) -> Iterator[Changes]:
         """Each number in the rule; and one that is missing, as a factor or an offset."""
@@ -116,10 +117,10 @@ class Edits:
         movable = (*_ARITHMETIC, *_FUNCTIONS, "negative", "pow")
         for v, result, using in self.uses:
             if v.op and result.op and v.op.type in movable and result.op.type in movable:
-                for place, inner in enumerate(v.op.inputs):
-                    yield {result: Call.of(v.op, place, using(inner))}
+                place = len(v.op.inputs) - 1 if v is result.op.inputs[0] else 0  # the nearest one
+                yield {result: Call.of(v.op, place, using(v.op.inputs[place]))}
 
-    def _kernels_terms(self) -> Iterator[Changes]:
+    def _known_terms(self) -> Iterator[Changes]:
         known = [v for v in self.known if v.kind != "constant"]
         yield from ({v: other} for v in self.terms for other in known)
         for v, result, using in self.uses:
@@ -127,7 +128,7 @@ class Edits:
 
     def _forgotten_factors(self) -> Iterator[Changes]:
         factors = [*self.arguments, *(v for v in self.known if v.kind != "constant")]
-        for v in dict.fromkeys([self.result, *self.terms]):
+        for v in self.terms:
             for other in factors:
                 yield from ({v: Call(op, [v, other])} for op in (ops.multiply, ops.divide))
         for v, result, using in self.uses:

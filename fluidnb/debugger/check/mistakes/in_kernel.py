@@ -13,7 +13,7 @@ from fluidnb.debugger.noise import noise
 from fluidnb.debugger.report import Mistake
 from fluidnb.debugger.structure import inside
 from fluidnb.program import Scratch, Variable
-from fluidnb.program.formula import expression
+from fluidnb.program.formula import assigned_names, expression
 from fluidnb.registry.kernels import inspect_kernel
 
 _Cut = tuple[Changes, str, list[Variable]]  # with the mistake, and what its words mention
@@ -38,7 +38,11 @@ def overlooked(sample: Sample, trial: Trial) -> Mistake | None:
     for changes, name, parts in _cuts(trial, x):
         with suppress(*UNFIT):
             if gap(changes) < 1e-5 * whole:
-                return Mistake(name, _WORDS[name, len(parts)].format(*map(expression, parts)))
+                names = assigned_names(trial.block)
+                texts = [expression(v, names) for v in parts]
+                if parts[0] in names:
+                    texts[0] = names[parts[0]] + f" = {texts[0]}" * (len(parts) == 1)
+                return Mistake(name, _WORDS[name, len(parts)].format(*texts))
     return None
 
 

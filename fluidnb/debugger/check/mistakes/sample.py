@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fluidnb.debugger.check.evidence import Evidence
-from fluidnb.debugger.noise import norm
-from fluidnb.program import Array, Attrs, Operator, Type
+from fluidnb.debugger.check.evidence import Evidence, gather_evidence
+from fluidnb.debugger.noise import noise, norm
+from fluidnb.program import Array, Attrs, Operator, RunError, Type
 from fluidnb.program.dims import evaluate
 
 MAX_ELEMENTS = 100_000  # of the arguments of an op that mixes its elements
@@ -50,9 +51,15 @@ def types_of(arrays: list[Array]) -> list[Type]:
 
 
 def sample_of(evidence: Evidence) -> Sample | None:
-    check, probe, index = evidence.check, evidence.check.probe, evidence.index
+    probe, index = evidence.check.probe, evidence.index
+    size = 2 * evidence.check.y.size + sum(x.size for x in probe.inputs)
+    is_small = evidence.by_output or (len(probe.steps) == 1 and size <= MAX_ELEMENTS)
+    if probe.op.forward or not all(probe.arrived) or not is_small:
+        return None
+    evidence = _on_varied_values(evidence)
+    check, probe = evidence.check, evidence.check.probe
     gaps = np.abs(evidence.analytic - evidence.numeric)[evidence.wrong]
-    if probe.op.forward or not all(probe.arrived) or np.unique(gaps[:_CHOSEN]).size < _FEWEST:
+    if np.unique(gaps[:_CHOSEN]).size < _FEWEST:
         return None
     attrs = {name: evaluate(value, probe.sizes) for name, value in probe.op.attrs.items()}
     if evidence.by_output:
@@ -62,8 +69,6 @@ def sample_of(evidence: Evidence) -> Sample | None:
         arguments = [check.upstream[chosen]], [check.y[chosen]], inputs
         gradients = evidence.analytic[chosen], np.arange(chosen.size), evidence.numeric[chosen]
         return Sample(probe.op, attrs, *arguments, index, *gradients)
-    if len(probe.steps) > 1 or 2 * check.y.size + sum(x.size for x in probe.inputs) > MAX_ELEMENTS:
-        return None
     inputs = [
         x[0, ...] if looped else x for x, looped in zip(probe.inputs, probe.looped, strict=True)
     ]
@@ -76,3 +81,19 @@ def sample_of(evidence: Evidence) -> Sample | None:
     analytic, known = check.gradient(index).reshape(inputs[index].shape), evidence.judged
     gradients = analytic, evidence.places[known], evidence.numeric[known]
     return Sample(probe.op, attrs, upstream, outputs, inputs, index, *gradients)
+
+
+def _on_varied_values(evidence: Evidence) -> Evidence:
+    """On a first state of zeros, or a scale of ones, many wrong edits would fit too."""
+    probe, index = evidence.check.probe, evidence.index
+    inputs = list(probe.inputs)
+    flat = [i for i in probe.varied if inputs[i].size and not np.ptp(inputs[i])]
+    for i in flat:
+        wobble = 0.3 * noise(inputs[i].shape, 60 + i)
+        inputs[i] = np.asarray(inputs[i] * (1 + wobble) if inputs[i].any() else wobble)
+    with suppress(RunError):
+        if flat:
+            check = evidence.check.on(replace(probe, inputs=inputs))
+            judge = check.judge_outputs(index) if evidence.by_output else None
+            return gather_evidence(check, index, judge)
+    return evidence
