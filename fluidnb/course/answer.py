@@ -29,6 +29,8 @@ def explain(exception: str, message: str) -> tuple[str, str]:
     """The status and the words for an exception in a student's code."""
     if exception == "StdinNotImplementedError":
         return "input", "It calls `input()`, and nobody is there to type."
+    if exception == "_IncompleteInputError":  # as Python 3.13 and later call an unclosed bracket
+        exception = "SyntaxError"
     return _STATUSES.get(exception, "error"), f"{exception}: {message}"
 
 
