@@ -272,3 +272,21 @@ def test_diagnose_knows_what_torch_calls_mean():
     ]:
         names, message = found(lambda x, cut=cut: last(cut(first(x))).sum())
         assert names == ["cut_gradient"] and f"`{word}`" in message and "first.weight" in message
+
+
+def test_a_with_or_a_try_does_not_stretch_a_loop():
+    w = nn.Parameter(torch.ones(2))
+
+    def model(h):
+        for _ in range(3):
+            with torch.no_grad():
+                scale = h.abs()
+            try:
+                h = (h * w * scale).tanh()
+            except ValueError:
+                continue
+        return h.sum()
+
+    ops = capture(model, torch.ones(2))[0].program.blocks[0].ops
+    scopes = [op.scope for op in ops if op.type in ("tanh", "sum")]
+    assert scopes == [("step 0",), ("step 1",), ("step 2",), ()]

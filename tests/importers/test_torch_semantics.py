@@ -405,12 +405,44 @@ class Masked(torch.autograd.Function):
         return dy @ weight.T * (x > 0).float(), None, (x.clamp(min=0).float().T @ dy).T
 
 
-def test_a_custom_function_with_everything():
+@pytest.mark.parametrize("apply", [lambda *args: Masked.apply(*args), Masked.apply])
+def test_a_custom_function_with_everything(apply):
     w, x = nn.Parameter(torch.randn(3, 3)), torch.randn(4, 3, requires_grad=True)
-    report = fl.check_gradients(*capture(lambda x: Masked.apply(x, 2.0, w)[0].sin().sum(), x))
+    report = fl.check_gradients(*capture(lambda x: apply(x, 2.0, w)[0].sin().sum(), x))
     (finding,) = report.findings
     assert finding.mistake == "transposed" and "`Masked` for `weight`" in finding.message
     assert finding.rule.file == __file__
+
+
+class Reverse(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, scale=1.0, in_place=False):
+        ctx.scale = scale
+        if in_place:
+            ctx.mark_dirty(x.mul_(2))
+        return x
+
+    @staticmethod
+    def backward(ctx, dy):
+        return -ctx.scale * dy, None, None
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda apply, h: apply(h) * h,
+        lambda apply, h: apply(h, scale=3.0) * h,
+        lambda apply, h: apply(h, 3.0, True) * h,
+        lambda apply, h: torch.no_grad()(apply)(h) * h,
+        lambda apply, h: apply(h.detach()) * h,
+    ],
+)
+def test_an_apply_that_was_bound_earlier_is_recorded_as_any_other(use):
+    w, x, programs = nn.Parameter(torch.randn(3, 3)), torch.randn(4, 3), []
+    for apply in (Reverse.apply, lambda *args, **kwargs: Reverse.apply(*args, **kwargs)):
+        loss, _ = assert_like_eager(lambda x, f=apply: use(f, x @ w).sum(), x, parameters={"w": w})
+        programs.append([op.type for op in loss.program.blocks[0].ops])
+    assert programs[0] == programs[1] and "Reverse" in programs[0]
 
 
 @pytest.mark.parametrize("factor", [1, 2])

@@ -9,6 +9,7 @@ from __future__ import annotations
 import dis
 import os
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import pairwise, takewhile
@@ -21,6 +22,7 @@ from fluidnb.program import Source
 from fluidnb.program.source import is_ours, user_line
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
+_LEAVING = ("JUMP_FORWARD", "JUMP_BACKWARD", "RETURN_VALUE", "RETURN_CONST", "RAISE", "RERAISE")
 
 
 class _Span(NamedTuple):
@@ -155,7 +157,7 @@ class Places:
 @lru_cache(maxsize=256)
 def _spans(code: CodeType) -> tuple[_Span, ...]:
     """The loops of a function, outermost first."""
-    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    steps = [step for step in _usual_path(code) if step.opname != "EXTENDED_ARG"]
     ends = {s.argval: s.offset for s in steps if s.opcode in dis.hasjrel and s.argval <= s.offset}
     spans: list[_Span] = []
     for start, end in sorted(ends.items()):
@@ -168,6 +170,17 @@ def _spans(code: CodeType) -> tuple[_Span, ...]:
         assigned = _stored(body[1 + len(head) :])
         spans.append(_Span(start, end, tuple(n for n in _stored(head) if n not in assigned)))
     return tuple(spans)
+
+
+def _usual_path(code: CodeType) -> Iterator[dis.Instruction]:
+    """Without exception handlers. From Python 3.12 they come last, and jump back as loops do."""
+    targets, falls_through = set(), True
+    for step in dis.get_instructions(code):
+        if falls_through or step.offset in targets:
+            yield step
+            if step.opcode in dis.hasjrel:
+                targets.add(step.argval)
+            falls_through = not step.opname.startswith(_LEAVING)
 
 
 def _stored(steps: list[dis.Instruction]) -> list[str]:

@@ -14,11 +14,10 @@ from unittest import mock
 
 import torch
 from torch import Tensor
-from torch.autograd.function import _SingleLevelFunction
 from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import BackwardHook
 
-from fluidnb.importers.pytorch import conventions, meanings
+from fluidnb.importers.pytorch import conventions, functions, meanings
 from fluidnb.importers.pytorch.hooks import ModuleHooks
 from fluidnb.importers.pytorch.preserving import Preserver
 from fluidnb.importers.pytorch.replaying import Draw, Replay, Slot
@@ -54,10 +53,7 @@ class Recorder(TorchFunctionMode):
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        """PyTorch tells a mode nothing of custom Functions, TorchScript or threads: patch those.
-
-        Every `Function.apply`, even one bound long ago, ends in its base class's.
-        """
+        """PyTorch tells a mode nothing of TorchScript, threads or a module's hooks: patch those."""
         wrapped: list[tuple[Any, str, Callable[..., Any]]] = [
             (torch.ScriptFunction, "__call__", self._script_function),
             (torch.ScriptMethod, "__call__", self._script_method),
@@ -65,8 +61,7 @@ class Recorder(TorchFunctionMode):
             (ThreadPoolExecutor, "submit", self._hand_over),
         ]
         with ExitStack() as stack:
-            apply: Any = classmethod(self._apply)
-            stack.enter_context(mock.patch.object(_SingleLevelFunction, "apply", apply))
+            stack.enter_context(functions.heard(self._is_listening, self._custom, self._tracker))
             for owner, name, handler in wrapped:
                 method = self._intercepting(getattr(owner, name), handler)
                 stack.enter_context(mock.patch.object(owner, name, method))
@@ -77,7 +72,6 @@ class Recorder(TorchFunctionMode):
             stack.enter_context(self)
             yield
 
-    @property
     def _is_listening(self) -> bool:
         return not self._is_inside and threading.current_thread() is self._thread
 
@@ -90,7 +84,7 @@ class Recorder(TorchFunctionMode):
 
     def _intercepting(self, original: Any, handler: Callable[..., Any]) -> Callable[..., Any]:
         def method(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if not self._is_listening:
+            if not self._is_listening():
                 return original(owner, *args, **kwargs)
             return self._as_one_call(handler, partial(original, owner), args, kwargs)
 
@@ -100,7 +94,7 @@ class Recorder(TorchFunctionMode):
         def method(runner: BackwardHook, tensors: Any) -> Any:
             count = len(self._tracker.calls)
             result = original(runner, tensors)
-            if self._is_listening and len(self._tracker.calls) > count:
+            if self._is_listening() and len(self._tracker.calls) > count:
                 if runner not in self.module_hooks:
                     self.module_hooks[runner] = ModuleHooks(runner)
                 self.module_hooks[runner].calls[side] = self._tracker.calls[-1]
@@ -125,14 +119,7 @@ class Recorder(TorchFunctionMode):
         for tensor in tensors:
             self._record("numpy", to_array, (tensor,), {})
 
-    def _apply(self, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
-        function = partial(_apply_unrecorded, cls)
-        if not self._is_listening:
-            return function(*args, **kwargs)
-        if cls.__module__ == "torch.utils.checkpoint":  # it only saves memory: record its inside
-            has_gradient = any(x.requires_grad for x in tensors_in(args))
-            with torch.set_grad_enabled(torch.is_grad_enabled() and has_gradient):
-                return args[0](*args[2:])
+    def _custom(self, cls: Any, function: Any, args: Any, kwargs: Any) -> Any:
         return self._as_one_call(self._record, cls.__name__, function, args, kwargs, cls)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -232,7 +219,8 @@ class Recorder(TorchFunctionMode):
                 slots[id(x)] = Slot(len(slots))
             return slots[id(x)]
 
-        replay = Replay(name, function, mapped(placed, (tuple(args), kwargs)), [], custom)
+        again = functions.applying(custom) if custom else function
+        replay = Replay(name, again, mapped(placed, (tuple(args), kwargs)), [], custom)
         if torch.is_autocast_enabled("cpu"):
             replay.autocast = torch.get_autocast_dtype("cpu")
         draws = [Draw(g, g.get_state()) for g in self._generators(replay.arguments)]
@@ -279,10 +267,6 @@ class Recorder(TorchFunctionMode):
         for generator in found:
             self._preserver.generator(generator)
         return found
-
-
-def _apply_unrecorded(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return super(_SingleLevelFunction, cls).apply(*args, **kwargs)
 
 
 def _version(tensor: Tensor) -> int:

@@ -21,7 +21,7 @@ Computation: TypeAlias = Callable[[Sequence[Tensor], bool], list[Tensor]]
 
 _WIDER: dict[Any, Any] = {
     **dict.fromkeys((Tensor.float, Tensor.half, Tensor.bfloat16), Tensor.double),
-    Tensor.cfloat: Tensor.cdouble,
+    Tensor.cfloat: Tensor.cdouble,  # type: ignore[attr-defined]
 }
 _PLAIN = (int, float, bool, str, type(None), type(...), torch.dtype, torch.device, torch.Size)
 
