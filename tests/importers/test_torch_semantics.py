@@ -477,7 +477,9 @@ def test_a_custom_library_op_is_checked():
     w = nn.Parameter(torch.randn(4))
     finding = fl.check_gradients(*capture(lambda: cube(w).sum())).findings[0]
     assert (finding.op.type, finding.mistake) == ("cube", "factor")
-    assert "for `x`" in finding.headline and f"line {line_of(backward, 'def')}" in finding.message
+    assert "for `x`" in finding.headline and finding.rule.line == line_of(backward, "def")
+    by_name = fl.check_gradients(*capture(lambda: torch.ops.fluidnb_tests.cube(w).sum()))
+    assert by_name.findings[0].rule.line == finding.rule.line
 
 
 def test_second_derivatives_and_training():

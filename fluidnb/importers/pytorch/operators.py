@@ -13,7 +13,6 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch._library.custom_ops import OPDEFS
-from torch._ops import OpOverload
 
 from fluidnb.debugger.foreign import ForeignOpDef
 from fluidnb.importers.pytorch import meanings
@@ -170,7 +169,8 @@ def op_of(replay: Replay, outputs: list[Type], kept: list[int], flows: list[int]
 
 def _library_op(function: Any) -> Any:
     """The `torch.library.custom_op` that this function belongs to, if any."""
-    return OPDEFS.get(function._schema.name) if isinstance(function, OpOverload) else None
+    packet = getattr(function, "overloadpacket", function)
+    return OPDEFS.get(getattr(packet, "_qualified_op_name", ""))
 
 
 def _broadcasts(op: TorchOp) -> bool:
