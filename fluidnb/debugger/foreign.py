@@ -1,6 +1,6 @@
 """What the debugger knows about ops that call another library, such as captured PyTorch calls."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import ClassVar
 
@@ -15,6 +15,7 @@ class ForeignOpDef(OpDef):
     pointwise: bool = False
     is_custom: bool = False  # probed like a user's kernel, for repeatability and precision
     cause: str = ""  # what usually makes it give a NaN, if the general advice does not fit
+    readable: Callable[[], OpDef | None] = lambda: None  # the same op, written with ours
     wording: Mapping[str, str] = field(default_factory=dict)  # our advice, in the library's terms
 
 
@@ -24,6 +25,16 @@ def meaning(op: Operator) -> str:
     if isinstance(definition, ForeignOpDef):
         return definition.like
     return definition.type if definition.builtin else ""
+
+
+def traceable(op: Operator) -> OpDef | None:
+    """An op's definition, in a form whose kernel and rule can be traced."""
+    definition = op.definition.current
+    if not isinstance(definition, ForeignOpDef):
+        return definition
+    if own := definition.readable():
+        own.input_names = definition.input_names
+    return own
 
 
 def reworded(op: Operator, advice: str) -> str:

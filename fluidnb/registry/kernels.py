@@ -85,7 +85,7 @@ def inspect_kernel(
         key += (*(freeze(v.stored) for v in inputs if v.kind == "constant" and not v.is_float),)
     if (found := host.cache.get(key)) is None:
         if definition.builtin:
-            found = _trace(definition, types, attrs, host)
+            found = trace_kernel(definition, types, attrs, host)
         else:
             found = _inspect_users_kernel(definition, inputs, attrs, host)
         host.cache[key] = found
@@ -101,7 +101,7 @@ def is_repeatable(op: Operator) -> bool:
     return inspect_kernel(op.definition.current, op.inputs, op.attrs, op.block.program).repeatable
 
 
-def _trace(definition: OpDef, types: list[Type], attrs: Attrs, host: Program) -> Inspection:
+def trace_kernel(definition: OpDef, types: list[Type], attrs: Attrs, host: Program) -> Inspection:
     assert definition.kernel is not None
     with scratch_for(types, host) as scratch:
         block = scratch.blocks[0]
@@ -120,7 +120,7 @@ def _inspect_users_kernel(
     types = [v.type for v in inputs]
     dtype = adopted_float(inputs, host)
     try:
-        traced = _trace(definition, types, attrs, host)
+        traced = trace_kernel(definition, types, attrs, host)
     except Exception:
         traced = None
     seen = probe(definition, inputs, attrs, dtype)
@@ -134,7 +134,7 @@ def _inspect_users_kernel(
         return Inspection(declared, traced.multiple, None, seen.error if seen.broken else None)
     if not seen.fits(declared):
         return Inspection(seen.types, seen.multiple, None)
-    is_faithful = not _may_differ(definition.kernel, set()) and _agrees(traced.body, seen)
+    is_faithful = not may_differ(definition.kernel) and _agrees(traced.body, seen)
     return Inspection(declared, traced.multiple, traced.body if is_faithful else None)
 
 
@@ -177,11 +177,13 @@ def _is_closed(body: Block) -> bool:
     return own and known.issuperset(names_in(tuple(v.shape for v in body.outputs)))
 
 
-def _may_differ(function: Any, seen: set[object]) -> bool:
+def may_differ(
+    function: Any, fixed: tuple[type, ...] = (ModuleType, np.ufunc), seen: set[object] | None = None
+) -> bool:
     """Whether a trace would freeze outer data, random numbers, or a branch on a size."""
     if not inspect.isfunction(function):
-        return not isinstance(function, ModuleType | np.ufunc)
-    if function in seen:
+        return not isinstance(function, fixed)
+    if function in (seen := seen or set()):
         return False
     seen.add(function)
     codes = [function.__code__]
@@ -192,7 +194,7 @@ def _may_differ(function: Any, seen: set[object]) -> bool:
     if "random" in names or (branches and not names.isdisjoint(_SYMBOLIC)):
         return True
     outer = [function.__globals__[name] for name in names & function.__globals__.keys()]
-    return any(_may_differ(value, seen) for value in (*outer, *closure_of(function)))
+    return any(may_differ(value, fixed, seen) for value in (*outer, *closure_of(function)))
 
 
 def closure_of(function: FunctionType) -> list[object]:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -18,12 +18,14 @@ from fluidnb.debugger.foreign import ForeignOpDef
 from fluidnb.importers.pytorch import meanings
 from fluidnb.importers.pytorch.hooks import with_rule
 from fluidnb.importers.pytorch.preserving import leaving_no_mark
+from fluidnb.importers.pytorch.reading import as_own_op
 from fluidnb.importers.pytorch.replaying import Computation, Replay, Slot, in_float64, pulled_back
 from fluidnb.importers.pytorch.tape import Hook
 from fluidnb.importers.pytorch.tensors import to_array, to_tensor
 from fluidnb.program import Array, Attrs, RunError, Type, Variable
 from fluidnb.program.source import user_line
 from fluidnb.program.types import BOOL, FLOAT32, FLOAT64
+from fluidnb.registry import OpDef
 
 CAPTURE_AGAIN = "Capture the model on this feed: call fl.from_torch again."
 
@@ -42,6 +44,7 @@ class TorchOp:
     pointwise: bool = False
     cause: str = ""  # why it may make a NaN
     blamed: Any = None  # the user's function that computes the gradient
+    readable: Callable[[], OpDef | None] = lambda: None
 
     @cached_property
     def definition(self) -> ForeignOpDef:
@@ -60,6 +63,7 @@ class TorchOp:
             is_custom=self.blamed is not None,
             wording=meanings.WORDING,
             cause=self.cause,
+            readable=self.readable,
         )
         definition.input_names = [*self.input_names]
         return definition
@@ -122,6 +126,7 @@ class TorchOp:
             flows=floats + [count + i for i in self.flows],
             input_names=(),
             like="",
+            readable=lambda: None,
             pointwise=self.pointwise and all(t.shape == self.outputs[0].shape for t in outputs),
         )
 
@@ -154,6 +159,7 @@ def op_of(replay: Replay, outputs: list[Type], kept: list[int], flows: list[int]
     if replay.custom is not None:
         has_vjp = replay.custom.backward is torch.autograd.Function.backward
         op.blamed = inspect.unwrap(replay.custom.vjp if has_vjp else replay.custom.backward)
+        op.readable = partial(as_own_op, replay)
     elif (library_op := _library_op(replay.function)) and flows:
         op.blamed = library_op._backward_fn
     else:

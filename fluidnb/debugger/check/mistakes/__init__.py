@@ -26,9 +26,9 @@ def name_mistake(evidence: Evidence, labels: list[str], also_wrong: list[int]) -
 def _slips(evidence: Evidence, labels: list[str]) -> list[Mistake]:
     if unchanged := opaque.passed_through(evidence):
         return [unchanged]
-    if (sample := sample_of(evidence)) is None:
-        return []
-    kernel = in_kernel.kernel_trial(sample)
-    found = [in_kernel.overlooked(sample, kernel) if kernel else None]
-    found.append(in_rule.mistyped(sample, kernel) or opaque.confused(evidence, labels))
-    return [mistake for mistake in found if mistake]
+    overlooked = mistyped = None
+    if sample := sample_of(evidence):
+        kernel = in_kernel.kernel_trial(sample)
+        overlooked = in_kernel.overlooked(sample, kernel) if kernel else None
+        mistyped = in_rule.mistyped(sample, kernel)
+    return [*filter(None, (overlooked, mistyped or opaque.confused(evidence, labels)))]

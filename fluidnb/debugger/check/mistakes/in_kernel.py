@@ -9,12 +9,11 @@ import numpy as np
 from fluidnb import ops
 from fluidnb.debugger.check.mistakes.sample import Sample, types_of
 from fluidnb.debugger.check.mistakes.trial import UNFIT, Call, Changes, Trial
-from fluidnb.debugger.noise import noise
+from fluidnb.debugger.noise import noise, norm
 from fluidnb.debugger.report import Mistake
-from fluidnb.debugger.structure import inside
 from fluidnb.program import Scratch, Variable
 from fluidnb.program.formula import assigned_names, expression
-from fluidnb.registry.kernels import inspect_kernel
+from fluidnb.registry.kernels import trace_kernel
 
 _Cut = tuple[Changes, str, list[Variable]]  # with the mistake, and what its words mention
 _WORDS = {
@@ -47,15 +46,16 @@ def overlooked(sample: Sample, trial: Trial) -> Mistake | None:
 
 
 def kernel_trial(sample: Sample) -> Trial | None:
-    definition = sample.op.definition.current
-    if definition.builtin or inside(sample.op) is None:  # a user has not seen inside ours
+    if sample.definition.builtin:  # a user has not seen inside ours
         return None
-    block = Scratch().blocks[0]
-    inputs = [block.add_input("x", type) for type in types_of(sample.inputs)]
-    with suppress(*UNFIT):
-        body = inspect_kernel(definition, inputs, sample.attrs, block.program).body
+    with suppress(Exception):  # many kernels work on arrays only
+        types = types_of(sample.inputs)
+        body = trace_kernel(sample.definition, types, sample.attrs, Scratch()).body
         if body is not None and Trial.suits(body, body.outputs):
-            return Trial(body, sample.inputs, body.outputs)
+            trial = Trial(body, sample.inputs, body.outputs)
+            pairs = zip(trial.run({}), sample.outputs, strict=True)
+            if all(a.shape == b.shape and norm(a - b) <= 1e-9 * norm(b) for a, b in pairs):
+                return trial
     return None
 
 

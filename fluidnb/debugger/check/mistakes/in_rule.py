@@ -23,8 +23,9 @@ _PARTS = {"add": "term", "subtract": "term", "multiply": "factor", "divide": "di
 
 
 def mistyped(sample: Sample, kernel: Trial | None) -> Mistake | None:
-    rule = rule_in_force(sample.op.definition)
-    if rule is None or rule_line(rule) is None or (trial := _rule_trial(sample, rule)) is None:
+    rule = rule_in_force(sample.definition)
+    is_users = not sample.definition.builtin or rule_line(rule)
+    if rule is None or not is_users or (trial := _rule_trial(sample, rule)) is None:
         return None
 
     def error(changes: Changes) -> Array:
@@ -50,11 +51,10 @@ def mistyped(sample: Sample, kernel: Trial | None) -> Mistake | None:
 
 
 def _rule_trial(sample: Sample, rule: Function) -> Trial | None:
-    definition = sample.op.definition.current
     types = types_of(sample.inputs), types_of(sample.outputs)
     arguments = [*sample.upstream, *sample.outputs, *sample.inputs]
     with suppress(*UNFIT):
-        block, gradients = trace_rule(definition, rule, *types, sample.attrs, Scratch())
+        block, gradients = trace_rule(sample.definition, rule, *types, sample.attrs, Scratch())
         result, everything = gradients[sample.index], [g for g in gradients if g is not None]
         if result is not None and Trial.suits(block, [result]):
             trial = Trial(block, arguments, [result])

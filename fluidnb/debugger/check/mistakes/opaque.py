@@ -6,20 +6,23 @@ from dataclasses import replace
 import numpy as np
 
 from fluidnb.debugger.check.evidence import Evidence
+from fluidnb.debugger.check.mistakes.sample import FEWEST
 from fluidnb.debugger.noise import typical_size
 from fluidnb.debugger.report import Mistake
 from fluidnb.program import RunError
 
 
 def passed_through(evidence: Evidence) -> Mistake | None:
-    known, upstream = evidence.judged, evidence.check.upstream
-    if not evidence.by_output or not np.array_equal(evidence.analytic[known], upstream[known]):
+    check = evidence.check
+    if not np.array_equal(evidence.gradient(check.results).ravel(), check.upstream):
         return None
     text = "is `dy` unchanged: it leaves out the derivative, as a straight-through estimator does"
     return Mistake("missing_chain", text)
 
 
 def confused(evidence: Evidence, labels: list[str]) -> Mistake | None:
+    if evidence.wrong.sum() < FEWEST:
+        return None
     if evidence.by_output:
         return _elementwise(evidence, labels[evidence.index])
     return _forwards(evidence)

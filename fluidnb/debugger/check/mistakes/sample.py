@@ -9,18 +9,20 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fluidnb.debugger.check.evidence import Evidence, gather_evidence
+from fluidnb.debugger.foreign import traceable
 from fluidnb.debugger.noise import noise, norm
-from fluidnb.program import Array, Attrs, Operator, RunError, Type
+from fluidnb.program import Array, Attrs, RunError, Type
 from fluidnb.program.dims import evaluate
+from fluidnb.registry import OpDef
 
 MAX_ELEMENTS = 100_000  # of the arguments of an op that mixes its elements
 _CHOSEN = 48  # of the wrong elements of an elementwise op, and of its right ones
-_FEWEST = 3  # on fewer distinct values, some change would fit by chance
+FEWEST = 3  # on fewer distinct values, some change would fit by chance
 
 
 @dataclass
 class Sample:
-    op: Operator
+    definition: OpDef
     attrs: Attrs  # with numbers for named sizes
     upstream: list[Array]
     outputs: list[Array]
@@ -56,10 +58,12 @@ def sample_of(evidence: Evidence) -> Sample | None:
     is_small = evidence.by_output or (len(probe.steps) == 1 and size <= MAX_ELEMENTS)
     if probe.op.forward or not all(probe.arrived) or not is_small:
         return None
+    if (definition := traceable(probe.op)) is None:
+        return None
     evidence = _on_varied_values(evidence)
     check, probe = evidence.check, evidence.check.probe
     gaps = np.abs(evidence.analytic - evidence.numeric)[evidence.wrong]
-    if np.unique(gaps[:_CHOSEN]).size < _FEWEST:
+    if np.unique(gaps[:_CHOSEN]).size < FEWEST:
         return None
     attrs = {name: evaluate(value, probe.sizes) for name, value in probe.op.attrs.items()}
     if evidence.by_output:
@@ -68,7 +72,7 @@ def sample_of(evidence: Evidence) -> Sample | None:
         inputs = [evidence.values(i)[chosen] for i in range(len(probe.inputs))]
         arguments = [check.upstream[chosen]], [check.y[chosen]], inputs
         gradients = evidence.analytic[chosen], np.arange(chosen.size), evidence.numeric[chosen]
-        return Sample(probe.op, attrs, *arguments, index, *gradients)
+        return Sample(definition, attrs, *arguments, index, *gradients)
     inputs = [
         x[0, ...] if looped else x for x, looped in zip(probe.inputs, probe.looped, strict=True)
     ]
@@ -80,7 +84,7 @@ def sample_of(evidence: Evidence) -> Sample | None:
     )
     analytic, known = check.gradient(index).reshape(inputs[index].shape), evidence.judged
     gradients = analytic, evidence.places[known], evidence.numeric[known]
-    return Sample(probe.op, attrs, upstream, outputs, inputs, index, *gradients)
+    return Sample(definition, attrs, upstream, outputs, inputs, index, *gradients)
 
 
 def _on_varied_values(evidence: Evidence) -> Evidence:
