@@ -231,7 +231,7 @@ class Comparer:
             gap = analytic - numeric
         wrong = np.ravel(comparison.wrong)
         gap_scale = None if wrong.any() else scale  # on its own scale, rounding looks like a fault
-        error = "error" + f" ≤ {number(charts.largest(gap))}" * bool(np.isfinite(gap).any())
+        error = f"error ≤ {number(peak)}" if (peak := charts.largest(gap)) else "error"
         return [
             [
                 charts.scatter(

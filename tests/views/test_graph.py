@@ -259,6 +259,13 @@ def test_a_rule_shows_before_any_backward_pass():
     assert "dx = dy · (1 − y · y)" in describe(Drawing(models.mlp()[0].program), "tanh")
 
 
+def test_a_power_in_a_rule_reads_as_one():
+    with fl.Program() as program:
+        fl.tanh(fl.parameter("w", (2,)))
+    with fl.override_gradient("tanh", lambda dy, y, x: dy / (1 + x) ** 2):
+        assert "dx = dy / (1 + x) ^ 2" in describe(Drawing(program), "tanh")
+
+
 def test_names_stay_literal_in_svg_and_dot():
     loss, _ = models.hostile()
     fl.append_backward(loss)

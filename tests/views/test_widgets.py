@@ -167,6 +167,7 @@ def test_the_explorers_python_does_the_same_to_the_real_program():
     view.toggle("hidden")
     assert "4 grad ops vanished" in view._scene["choices"]["change"]
     view.parameter_list = ["v"]
+    assert view.code.endswith("  # loss")
     exec(view.code, {"program": loss.program})
     assert str(loss.program) == str(view.program)
     view.parameter_list = ["w", "v"]

@@ -92,6 +92,10 @@ def _applied(op: Operator, operands: list[_Term]) -> _Term:
             is_product = sign == "·" and right.binding == binding and " @ " not in right.text
             before = left.within(binding + (sign == "^" or binding == 1))
             return _Term(f"{before} {sign} {right.within(binding + (not is_product))}", binding)
+        if op.type == "pow":
+            return _Term(
+                f"{operands[0].within(_ATOM)} ^ {op.attrs['factor']:g}", _INFIX["power"][1]
+            )
         if op.type == "negative":
             return _Term(f"−{operands[0].within(_NEGATION + 1)}", _NEGATION)
         rank = op.outputs[0].ndim

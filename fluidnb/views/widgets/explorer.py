@@ -97,11 +97,15 @@ class BackwardExplorer(Graph):
     def _python(self) -> str:
         lines = []
         for name, is_stopped in self.stop_gradient.items():
-            label = self._names.of(name)
-            remark = f"  # {label}" * (label != name and label.isprintable())
-            lines.append(f"program.var({name!r}).stop_gradient = {is_stopped}{remark}")
+            lines.append(f"program.var({name!r}).stop_gradient = {is_stopped}{self._remark(name)}")
         chosen = "" if self.parameter_list is None else f", parameter_list={self.parameter_list!r}"
-        return "\n".join([*lines, f"pairs = program.append_backward({self.loss!r}{chosen})"])
+        call = f"pairs = program.append_backward({self.loss!r}{chosen}){self._remark(self.loss)}"
+        return "\n".join([*lines, call])
+
+    def _remark(self, name: str) -> str:
+        """A comment with the user's name for a variable."""
+        label = self._names.of(name)
+        return f"  # {label}" * (label != name and label.isprintable())
 
     def _changes(self) -> dict[str, dict[str, Operator]]:
         """The grad ops that the last change made appear and vanish, by their forward op."""
