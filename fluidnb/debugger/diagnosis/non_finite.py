@@ -112,11 +112,11 @@ def _describe(search: Search, spot: Spot, spoilt: Collection[Variable]) -> Findi
 
 def _spread(study: Study, spoilt: Collection[Variable], route: list[Operator]) -> str:
     types = [op.type for op in {across_steps(op): op for op in dict.fromkeys(route)}.values()]
-    types = types if len(types) <= 9 else [*types[:5], "…", *types[-3:]]
+    types = types if len(types) <= 9 else [*types[:5], "...", *types[-3:]]
     gradients = [v for v in spoilt if v is not study.loss]
     results = ["the loss"] * (len(gradients) < len(spoilt))
     results += [f"the gradient of {names(gradients)}"] * bool(gradients)
-    way = f", by way of {' → '.join(types)}" if types else ""
+    way = f", by way of {' -> '.join(types)}" if types else ""
     return f"It spoils {' and '.join(results)}{way}."
 
 
