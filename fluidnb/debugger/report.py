@@ -77,6 +77,7 @@ class Finding:
         elements: A wrong gradient's worst elements, with both numbers.
         path: The ops by which a NaN or an Inf reached the loss or a gradient.
         unverified: Whether some gradient could not be verified at all.
+        backward: Whether a NaN or an Inf was made by the op's gradient, and not by the op.
     """
 
     kind: Kind
@@ -90,6 +91,7 @@ class Finding:
     elements: Sequence[Element] = ()
     path: Sequence[Operator] = ()
     unverified: bool = False
+    backward: bool = False
 
     @property
     def severity(self) -> str:

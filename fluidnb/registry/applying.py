@@ -132,7 +132,8 @@ def accepted(rule: Callable[..., Any], attrs: Attrs) -> Attrs:
     parameters = inspect.signature(rule).parameters
     if any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
         return attrs
-    return {name: value for name, value in attrs.items() if name in parameters}
+    named = {name for name, p in parameters.items() if p.kind is not p.VAR_POSITIONAL}
+    return {name: value for name, value in attrs.items() if name in named}
 
 
 def _ask_shape_rule(

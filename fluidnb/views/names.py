@@ -1,33 +1,18 @@
-"""What the user's code calls each variable.
-
-An op records the bytecode offset of the call that added it, so the instructions after that call
-say which names its result was stored to. That needs no source text, and costs nothing until a
-view asks.
-"""
+"""What the user's code calls each variable."""
 
 from __future__ import annotations
 
-import dis
 import sys
-from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
 from itertools import groupby, islice, permutations
-from types import CodeType
-from typing import TypeAlias
 
 from fluidnb.control_flow.loop import Loop, LoopDef
 from fluidnb.control_flow.padding import skip_padding
 from fluidnb.program import Error, Operator, Program, Variable
+from fluidnb.program.assignment import Target, target_of
 from fluidnb.program.source import user_frames
 from fluidnb.views.markup import QUOTED
 from fluidnb.views.padding import users_own
-
-# The left side of an assignment: a name, an unpacking, or None for anything else.
-Target: TypeAlias = "str | list[Target] | None"
-
-_STORES = ("STORE_NAME", "STORE_FAST", "STORE_GLOBAL", "STORE_DEREF")
-_LOOK_AHEAD = 60  # instructions; in `a, b = f(x), g(y)` the stores come after both calls
 
 
 class Names:
@@ -42,7 +27,7 @@ class Names:
         for block in program.blocks:
             forward = [op for op in block.ops if op.role == "forward" and op.source.code]
             for (code, offset), run in groupby(forward, lambda op: op.source[2:]):
-                self._read_assignment([*run], _target(code, offset))
+                self._read_assignment([*run], target_of(code, offset))
         for variable in program.variables.values():
             if variable.label:
                 self._labels[variable.name] = variable.label
@@ -128,50 +113,3 @@ def _leaves(target: Target) -> Iterator[str | None]:
             yield from _leaves(part)
     else:
         yield target
-
-
-@lru_cache(maxsize=32)
-def _instructions(code: CodeType) -> tuple[list[int], list[tuple[str, object, int]]]:
-    """Each instruction's offset, and its name, argument and effect on the stack's height."""
-    offsets, steps = [], []
-    for found in dis.get_instructions(code):
-        if found.opname.startswith("STORE_FAST_"):  # two instructions in one, from Python 3.13
-            first, second = found.argval
-            rest = found.opname.removeprefix("STORE_FAST_")
-            parts = [("STORE_FAST", first, -1), (rest, second, -1 if "STORE" in rest else 1)]
-        elif found.opname != "EXTENDED_ARG":
-            effect = dis.stack_effect(found.opcode, found.arg, jump=False)
-            parts = [(found.opname, found.argval, effect)]
-        else:
-            continue
-        offsets += [found.offset] * len(parts)
-        steps += parts
-    return offsets, steps
-
-
-@lru_cache(maxsize=4096)
-def _target(code: CodeType, offset: int) -> Target:
-    """Follow a call's result on the stack to the assignment that takes it."""
-    offsets, steps = _instructions(code)
-    start = bisect_right(offsets, offset)
-    following = iter(steps[start : start + _LOOK_AHEAD])
-    above = 0  # values on the stack above ours
-    for name, argument, effect in following:
-        if name in _STORES or name == "UNPACK_SEQUENCE":
-            if not above:
-                return _stored(name, argument, following)
-            above += effect
-        elif name == "SWAP" and isinstance(argument, int):
-            above = {0: argument - 1, argument - 1: 0}.get(above, above)
-        elif name == "COPY" and not above:
-            continue  # `a = b = f(x)`: the first name will do
-        elif "JUMP" in name or (above := above + effect) <= 0:
-            return None
-    return None
-
-
-def _stored(name: str, argument: object, following: Iterator[tuple[str, object, int]]) -> Target:
-    if name == "UNPACK_SEQUENCE" and isinstance(argument, int):
-        parts = [_stored(*next(following, ("", 0, 0))[:2], following) for _ in range(argument)]
-        return None if None in parts else parts
-    return str(argument) if name in _STORES else None

@@ -10,8 +10,8 @@ def padding_ops(op: Operator) -> set[Operator]:
     if not isinstance(op.definition, LoopDef) or not (loop := Loop(op)).is_forward_with_lengths:
         return set()
     inside = [inner for inner in loop.step.ops if inner.definition in (skip_padding, mask_rows)]
-    longest = [inner.inputs[2] for inner in inside if inner.definition is skip_padding]
-    read = [loop.sequences[-1], *longest[:1], *(longest[0].op.inputs if longest[0].op else ())]
+    longest = [inner.inputs[2] for inner in inside if inner.definition is skip_padding][:1]
+    read = [loop.sequences[-1], *longest, *(v for w in longest if w.op for v in w.op.inputs)]
     return {*inside, *(v.op for v in (*read, loop.limit) if v is not None and v.op)}
 
 

@@ -476,3 +476,9 @@ def test_a_misused_variable_in_a_rule_gives_that_line_and_its_own_remedy():
         fl.append_backward(ramp(fl.parameter("w", ())))
     *_, line, remedy = str(caught.value).splitlines()
     assert "dy if x > 0" in line and "fl.where" in remedy
+
+
+def test_an_attribute_may_share_its_name_with_a_rules_starred_inputs():
+    scaled = fl.op(name="scaled")(lambda xp, a, *, x: a * x)
+    scaled.gradient(lambda dy, y, *x: dy * y / x[0])
+    assert fl.check_op(scaled, [1.0, 2.0], x=3).ok

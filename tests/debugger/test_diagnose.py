@@ -354,3 +354,16 @@ def test_a_nan_in_a_reversed_loop_is_placed_at_the_step_that_ran_first():
         w=[1, 1],
     )
     assert only(fl.diagnose(loss), "non_finite").step == 6
+
+
+def test_a_nan_that_one_line_makes_in_every_layer_is_one_finding():
+    def layers(w):
+        return sum((w * layer / np.array([1.0, 0.0])).sum() for layer in (1, 2, 3))
+
+    assert len(fl.diagnose(model(layers, w=[1.0, 2.0])).findings) == 1
+
+
+def test_an_infinite_gradient_is_marked_backward_and_leaves_the_others_comparable():
+    report = fl.check_gradients(model(lambda w: fl.sqrt(w).sum(), w=[0.0, 1.0, 2.0]))
+    assert report.findings[0].backward
+    assert report.compare("w").error_by_step()[1].min() < 1e-8

@@ -57,6 +57,9 @@ def draw(row, sizes=SIZES, dtype="float64", kinks=False, seed=0):
 
 def in_numpy(row, arrays, ours=None):
     with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+        warnings.filterwarnings(
+            "error", "Out of bound index"
+        )  # NumPy 2.1 only warns if none is read
         return _several(eval(row.numpy, {**vars(np), **vars(reference), **arrays, "ours": ours}))
 
 

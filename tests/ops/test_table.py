@@ -109,7 +109,7 @@ def test_empty_and_size_one_axes(place):
                 case = named_case(place) if named else Case(row, arrays, named=False)
                 assert_like_numpy(case, arrays, sizes)
             except fl.Error:
-                with pytest.raises((ValueError, IndexError)):
+                with pytest.raises((ValueError, IndexError, DeprecationWarning)):
                     in_numpy(row, arrays)
                 break
             if named:

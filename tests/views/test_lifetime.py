@@ -33,7 +33,8 @@ class Kernel:
         content = {"code": code, "silent": False, "user_expressions": {"value": value}}
         request = self.client.session.msg("execute_request", content, metadata=metadata)
         self.client.shell_channel.send(request)
-        reply = self.client.get_shell_msg(timeout=120)["content"]
+        messages = iter(lambda: self.client.get_shell_msg(timeout=120), None)
+        reply = next(m["content"] for m in messages if m["msg_type"] == "execute_reply")
         assert reply["status"] == "ok", reply
         return ast.literal_eval(reply["user_expressions"]["value"]["data"]["text/plain"])
 

@@ -48,8 +48,9 @@ class Comparison:
         shows a floor.
         """
         steps = np.logspace(-12, -1, 12)
-        direction = noise(self._gradient.shape, 11) * self._unit
-        claimed = float(np.vdot(self._gradient, direction))
+        finite = np.isfinite(self._gradient)
+        direction = noise(self._gradient.shape, 11) * self._unit * finite
+        claimed = float(np.vdot(np.where(finite, self._gradient, 0), direction))
         with np.errstate(all="ignore"):
             slopes = np.array([self._slope(step * direction) / step for step in steps])
             scale = np.maximum(np.abs(slopes), abs(claimed))

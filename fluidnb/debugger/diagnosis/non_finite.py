@@ -62,8 +62,9 @@ def non_finite_findings(run: Run, records: Records) -> Iterator[Finding]:
 
     firsts: dict[object, Spot] = {}
     for spot in sorted(search.origins(starts), key=moment):
-        op = spot.variable.op
-        firsts.setdefault(across_steps(study.users_op(op)) if op else spot.variable, spot)
+        op = spot.variable.op and study.users_op(spot.variable.op)
+        # One call in the user's code is one cause, however many layers or steps repeat it.
+        firsts.setdefault((op.type, op.source) if op else spot.variable, spot)
     for spot in [*firsts.values()][:_MOST_ORIGINS]:
         yield _describe(search, spot, spoilt)
 
@@ -106,6 +107,7 @@ def _describe(search: Search, spot: Spot, spoilt: Collection[Variable]) -> Findi
         steps,
         [study.original(v) for v in spoilt if v is not study.loss],
         rule=op.body.source if op and op is variable.op and op.body else None,
+        backward=variable.op is not None and variable.op.role == "backward",
         path=[*dict.fromkeys(study.users_op(op) for op, _ in passed)],
     )
 

@@ -42,11 +42,11 @@ def _at(study: Study, op: Operator) -> Iterator[Finding]:
         firsts = (first for first in _makers(op.inputs[0]) if _squash_of(first) == squash)
         if (first := next(firsts, None)) and _same_axis(first, op):
             headline = f"`{op.type}` gets the output of `{squash}`, so {squash} is applied twice."
-            details = [
-                f"The first is in {first.source}",
+            details = [f"The first is in {first.source}"] * (first.source[:2] != op.source[:2])
+            details.append(
                 "Probabilities lie so close together that the loss cannot fall far. Pass the "
-                "logits.",
-            ]
+                "logits."
+            )
             yield Finding("double_softmax", study.users_op(op), headline, details)
     if len(arrays := [v for v in op.inputs if v.shape]) == 2 and len(op.outputs) == 1:
         for column, row in (arrays, arrays[::-1]):
@@ -57,10 +57,7 @@ def _at(study: Study, op: Operator) -> Iterator[Finding]:
                     f"`{op.type}` broadcasts {shapes[0]} against {shapes[1]} to {shapes[2]}, so "
                     "the loss compares every example with every other."
                 )
-                remedy = (
-                    f"Give `{column.name}` and `{row.name}` one shape, for example with `[..., "
-                    "0]` on the first."
-                )
+                remedy = f"Give both one shape, for example with `[..., 0]` on the {shapes[0]} one."
                 yield Finding("suspicious_broadcast", study.users_op(op), headline, [remedy])
 
 

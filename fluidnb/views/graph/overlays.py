@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from fluidnb.debugger import Finding, Report, Trace
+from fluidnb.debugger import Report, Trace
 from fluidnb.program import Operator, Variable
 from fluidnb.views.graph.drawing import Drawing
 from fluidnb.views.graph.shapes import Node
@@ -77,20 +77,14 @@ class Overlays:
             cells = drawing.scene.seat_of[item].cells
             chips = [chip for chip in cells[0].chips.values() if chip.key == variable.name]
             words = f"{SIGNS[finding.severity]} {kind_of(finding)}"
-            blamed = cells[-1].main if _blames_grad_op(finding) else None
+            is_gradients = finding.backward or finding.kind == "wrong_gradient"
+            blamed = cells[-1].main if is_gradients else None
             if node := next(iter(chips), None) or blamed or cells[0].main:
                 marks[node] = Mark(finding.severity, words)
         key = (
             sign(tone) + tone for tone in dict.fromkeys(f.severity for f in self._report.findings)
         )
         return marks, "".join(key) if marks else "no findings"
-
-
-def _blames_grad_op(finding: Finding) -> bool:
-    """A finding's `op` is the forward op, also for a NaN that its gradient made."""
-    if finding.kind == "non_finite":
-        return finding.headline.startswith("The gradient of")
-    return finding.kind == "wrong_gradient"
 
 
 def _graded(
