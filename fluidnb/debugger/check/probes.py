@@ -180,4 +180,4 @@ def probes_of(run: Run, records: Records, subject: Subject) -> Iterator[Probe]:
 def _exact(records: Records, variable: Variable, steps: Steps) -> Array:
     if variable.kind == "constant" and variable.is_float:
         return np.asarray(variable.stored, np.float64)
-    return np.asarray(value_at(records, variable, steps))
+    return np.asarray(value_at(records, variable, steps), order="C")  # as steps and outputs are
