@@ -189,3 +189,16 @@ def test_a_formula_reads_back_as_the_same_values(text):
         with np.errstate(all="ignore"):
             found, wanted = (eval(t, arrays | {"tanh": np.tanh}) for t in (printed, text))
         np.testing.assert_allclose(found, wanted, rtol=1e-9, atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "right"),
+    [
+        (lambda xp, x: xp.tanh(x), lambda dy, y: dy * (1 - y * y)),  # near 0, y is nearly x
+        (lambda xp, x: x - x.mean(), lambda dy, y: dy - dy.mean()),  # its Jacobian is symmetric
+    ],
+)
+def test_a_small_error_is_not_taken_for_a_slip_that_changes_as_little(kernel, right):
+    op = fl.op(name="nearly")(kernel)
+    op.gradient(lambda dy, y, x: right(dy, y) * (1 + 2e-4 * fl.cos(999 * x)) + 5e-5 * dy)
+    assert fl.check_op(op, np.linspace(-0.01, 0.02, 9)).findings[0].mistake == "unknown"

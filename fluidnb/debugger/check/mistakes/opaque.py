@@ -21,7 +21,9 @@ def passed_through(evidence: Evidence) -> Mistake | None:
 
 
 def confused(evidence: Evidence, labels: list[str]) -> Mistake | None:
-    if evidence.wrong.sum() < FEWEST:
+    analytic, numeric = evidence.analytic[evidence.judged], evidence.numeric[evidence.judged]
+    is_slight = evidence.is_close(numeric + (analytic - numeric) / 10, numeric)  # then much fits
+    if is_slight or evidence.wrong.sum() < FEWEST:
         return None
     if evidence.by_output:
         return _elementwise(evidence, labels[evidence.index])
