@@ -54,8 +54,10 @@ def expression(variable: Variable, names: Mapping[Variable, str]) -> str:
     return next((text for text in texts if len(text) <= MAX_TERM + 12), texts[-1])
 
 
-def assignments(block: Block, results: Sequence[tuple[str, Variable]]) -> list[str]:
-    """One line for each named result, after a line for each term that is long or used twice."""
+def assignments(
+    block: Block, results: Sequence[tuple[str, Variable]], names: Mapping[Variable, str]
+) -> list[str]:
+    """One line for each result, after a line for each term that is long or used twice."""
     ops = live_ops(block.ops, [result for _, result in results])
     uses = Counter([*(v for op in ops for v in op.inputs), *(v for _, v in results)])
     read = {v for op in ops for v in op.inputs}
@@ -65,10 +67,12 @@ def assignments(block: Block, results: Sequence[tuple[str, Variable]]) -> list[s
         found, first = _applied(op, [terms.get(v) or _leaf(v) for v in op.inputs]), op.outputs[0]
         is_long = first in read and len(found.text) > MAX_TERM
         if len(op.outputs) > 1 or uses[first] > 1 or is_long:
-            lines.append(f"t{len(lines) + 1} = {found.text}")
-            found = _Term(f"t{len(lines)}")
+            name = names.get(first, f"t{len(lines) + 1}")
+            lines.append(f"{name} = {found.text}")
+            found = _Term(name)
         terms |= {output: _output(found, output) for output in op.outputs}
-    return lines + [f"{name} = {(terms.get(v) or _leaf(v)).text}" for name, v in results]
+    texts = [(name, (terms.get(v) or _leaf(v)).text) for name, v in results]
+    return lines + [f"{name} = {text}" for name, text in texts if name != text]
 
 
 def _leaf(variable: Variable) -> _Term:

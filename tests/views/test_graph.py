@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import fluidnb as fl
 from benchmarks.book import MODELS
-from fluidnb.views.graph import drawing
+from fluidnb.views.graph import drawing, formula
 from fluidnb.views.graph.drawing import Drawing
 from fluidnb.views.graph.inspector import Inspector
 from fluidnb.views.markup import prose
@@ -297,3 +297,18 @@ def test_pictures_need_no_widget_library():
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     assert "tanh(add_0)" in done.stdout
+
+
+def test_a_users_rule_is_shown_in_its_own_names():
+    swish = fl.op(name="swish")(lambda xp, x: x / (1 + xp.exp(-x)))
+
+    @swish.gradient
+    def _(dy, y, x):
+        gate = fl.sigmoid(x)
+        return dy * (gate + y * (1 - gate)) + 1e-9 * x**2
+
+    with fl.Program():
+        y = swish(fl.parameter("w", ()))
+    ((_, gradient),) = fl.append_backward(y)
+    lines = ["gate = sigmoid(x)", "dx = dy · (gate + y · (1 − gate)) + 1e-09 · x ^ 2"]
+    assert formula.of_rule(y.op) == formula.of_grad_op(gradient.op) == lines

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Sequence
 
-from fluidnb.program import Block, Operator, Scratch, Variable
-from fluidnb.program.formula import assignments
-from fluidnb.registry.rules import rule_in_force, trace_rule
+from fluidnb.program import Block, Operator, Scratch, Source, Variable
+from fluidnb.program.formula import assigned_names, assignments
+from fluidnb.registry.rules import rule_in_force, rule_line, trace_rule
 
 MAX_LINES = 12
 _SIGNS = {"**": "^", "*": "·", "-": "−", "<=": "≤", ">=": "≥", "!=": "≠", ".T": "ᵀ", ".mT": "ᵀ"}
@@ -23,7 +23,9 @@ def of_grad_op(op: Operator) -> list[str]:
     assert op.body is not None and op.forward is not None
     names = _input_names(op.forward)
     results = zip(op.body.writes, op.body.block.outputs, strict=True)
-    return _lines(op.body.block, [(f"d{names[i]}", result) for i, result in results])
+    return _lines(
+        op.body.block, [(f"d{names[i]}", result) for i, result in results], op.body.source
+    )
 
 
 def of_rule(op: Operator) -> list[str]:
@@ -34,7 +36,9 @@ def of_rule(op: Operator) -> list[str]:
     block, gradients = trace_rule(op.definition, rule, *types, op.attrs, Scratch())
     results = zip(_input_names(op), gradients, op.inputs, strict=True)
     return _lines(
-        block, [(f"d{name}", g) for name, g, x in results if g is not None and x.is_float]
+        block,
+        [(f"d{name}", g) for name, g, x in results if g is not None and x.is_float],
+        rule_line(rule),
     )
 
 
@@ -43,8 +47,10 @@ def _input_names(op: Operator) -> list[str]:
     return [*op.definition.input_names, *numbered][: len(op.inputs)]
 
 
-def _lines(block: Block, results: Sequence[tuple[str, Variable]]) -> list[str]:
-    lines = [_SIGN.sub(lambda sign: _SIGNS[sign[0]], line) for line in assignments(block, results)]
+def _lines(block: Block, results: Sequence[tuple[str, Variable]], rule: Source | None) -> list[str]:
+    """`rule` is where a user wrote it. Then its terms have the names that they have there."""
+    plain = assignments(block, results, assigned_names(block) if rule else {})
+    lines = [_SIGN.sub(lambda sign: _SIGNS[sign[0]], line) for line in plain]
     if len(lines) > MAX_LINES:
         lines[MAX_LINES // 2 : -MAX_LINES // 2] = [f"… {len(lines) - MAX_LINES} more lines"]
     return lines
