@@ -367,3 +367,9 @@ def test_an_infinite_gradient_is_marked_backward_and_leaves_the_others_comparabl
     report = fl.check_gradients(model(lambda w: fl.sqrt(w).sum(), w=[0.0, 1.0, 2.0]))
     assert report.findings[0].backward
     assert report.compare("w").error_by_step()[1].min() < 1e-8
+
+
+def test_a_sparse_code_on_a_few_examples_is_not_dead():
+    x = normal(8, 2000) - 2.3  # every unit fires on one example in a hundred
+    assert (x <= 0).all(axis=0).mean() > 0.9
+    passes(fl.diagnose(model(lambda x, w: fl.sum(fl.sin(fl.relu(x) @ w)), x=x, w=normal(2000))))

@@ -113,7 +113,12 @@ def _dead(op: Operator, x: Array, y: Array, is_hinge: bool) -> Words:
             return None
         # Any one batch leaves some units off by chance. Far from their threshold, they stay off.
         far = dead & (np.abs(x - y).min(axis=others) > 3 * x.std(axis=others))
-        if dead.mean() < 0.9 and far.mean() < 0.5:
+        # Where many units fire just once, as in a sparse code, more data would wake more (Chao's
+        # estimate of unseen species).
+        firings = np.count_nonzero(~flat, axis=others)
+        once, twice = (np.count_nonzero(firings == n) for n in (1, 2))
+        asleep = once * (once - 1) / (2 * twice + 2)
+        if dead.sum() - asleep < 0.9 * dead.size and far.mean() < 0.5:
             return None
     share = "every unit" if dead.all() else f"{dead.sum()} of its {dead.size} units"
     headline = f"`{op.type}` is dead in {share}: no input of this feed gets a gradient through."
