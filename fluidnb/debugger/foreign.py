@@ -30,11 +30,7 @@ def meaning(op: Operator) -> str:
 def traceable(op: Operator) -> OpDef | None:
     """An op's definition, in a form whose kernel and rule can be traced."""
     definition = op.definition.current
-    if not isinstance(definition, ForeignOpDef):
-        return definition
-    if own := definition.readable():
-        own.input_names = definition.input_names
-    return own
+    return definition.readable() if isinstance(definition, ForeignOpDef) else definition
 
 
 def reworded(op: Operator, advice: str) -> str:

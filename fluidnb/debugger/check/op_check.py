@@ -65,10 +65,14 @@ class OpCheck:
         return joined(self.probe.forward(index, value))
 
     def backward(self, upstream: Array) -> dict[int, Array]:
+        return self.probe.backward(self.split(upstream))
+
+    def split(self, flat: Array) -> list[Array]:
+        """The reverse of `joined`."""
         if len(self.shapes) == 1:
-            return self.probe.backward([upstream.reshape(self.shapes[0])])
-        pieces = np.split(upstream, np.cumsum([*map(math.prod, self.shapes)])[:-1])
-        return self.probe.backward([p.reshape(s) for p, s in zip(pieces, self.shapes, strict=True)])
+            return [flat.reshape(self.shapes[0])]
+        pieces = np.split(flat, np.cumsum([*map(math.prod, self.shapes)])[:-1])
+        return [piece.reshape(shape) for piece, shape in zip(pieces, self.shapes, strict=True)]
 
     def gradient(self, index: int) -> Array:
         return self.probe.gradient(index, self.results)

@@ -16,6 +16,7 @@ from fluidnb.debugger.study import Records, Run, Steps, value_at
 from fluidnb.executor.feeding import Fed
 from fluidnb.executor.lowering import Options
 from fluidnb.executor.plan import Plan
+from fluidnb.ops.layout import broadcast_axes
 from fluidnb.program import Array, Dim, Operator, RunError, Scratch, Type, Variable
 
 _INSTANCES = Dim("@instances")
@@ -137,10 +138,7 @@ class Probe:
             return np.zeros(x.shape)
         if result.shape == x.shape:
             return result
-        small = self.aligned(index, x, result.ndim).shape
-        small = (1,) * (result.ndim - len(small)) + small
-        axes = tuple(i for i, size in enumerate(small) if size != result.shape[i])
-        return np.asarray(result.sum(axes)).reshape(x.shape)
+        return summed_to(self.aligned(index, x, result.ndim).shape, result).reshape(x.shape)
 
     def part(self, start: int, stop: int) -> Probe:
         """The same op at a range of its executions."""
@@ -149,6 +147,11 @@ class Probe:
         ]
         sizes = self.sizes | {_INSTANCES: stop - start}
         return replace(self, inputs=inputs, steps=self.steps[start:stop], sizes=sizes)
+
+
+def summed_to(shape: tuple[int, ...], gradient: Array) -> Array:
+    """A rule's result, summed over broadcast axes as the backward pass would."""
+    return np.asarray(gradient.sum(tuple(broadcast_axes(shape, gradient.shape)))).reshape(shape)
 
 
 def probes_of(run: Run, records: Records, subject: Subject) -> Iterator[Probe]:

@@ -138,11 +138,11 @@ class _Rule:
         self._op = op
         self.func = op.blamed or _Rule.__call__
 
-    def __call__(self, _dy: Sequence[Variable], _y: Any, *_x: Variable) -> list[Variable | None]:
+    def __call__(self, _dy: Sequence[Variable], _y: Any, *x: Variable) -> list[Variable | None]:
         """No attribute starts with `_`, so none is taken for one of these arguments."""
-        found = self._op.gradient.append([*_dy, *_x], {})
+        found = self._op.gradient.append([*_dy, *x], {})
         by_input = dict(zip(self._op.flows, found, strict=True))
-        return [by_input.get(index) for index in range(len(_x))]
+        return [by_input.get(index) for index in range(len(x))]
 
 
 def op_of(replay: Replay, outputs: list[Type], kept: list[int], flows: list[int]) -> TorchOp:
@@ -159,7 +159,7 @@ def op_of(replay: Replay, outputs: list[Type], kept: list[int], flows: list[int]
     if replay.custom is not None:
         has_vjp = replay.custom.backward is torch.autograd.Function.backward
         op.blamed = inspect.unwrap(replay.custom.vjp if has_vjp else replay.custom.backward)
-        op.readable = partial(as_own_op, replay)
+        op.readable = partial(as_own_op, replay, names)
     elif (library_op := _library_op(replay.function)) and flows:
         op.blamed = library_op._backward_fn
     else:

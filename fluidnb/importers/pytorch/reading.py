@@ -105,7 +105,7 @@ class _Context:
         self.saved_tensors = tensors
 
 
-def as_own_op(replay: Replay) -> OpDef | None:
+def as_own_op(replay: Replay, input_names: list[str]) -> OpDef | None:
     """None if the Function can reach state of the user's, where it might leave a stand-in."""
     custom, (arguments, _) = replay.custom, replay.arguments
     forward, backward = inspect.unwrap(custom.forward), inspect.unwrap(custom.backward)
@@ -137,4 +137,6 @@ def as_own_op(replay: Replay) -> OpDef | None:
         by_input = {slot.index: _unwrapped(g) for slot, g in pairs if type(slot) is Slot}
         return [by_input.get(index) for index in range(len(inputs))]
 
-    return OpDef(replay.name, kernel, rule=rule, builtin=False, multiple=True, registered=False)
+    own = OpDef(replay.name, kernel, rule=rule, builtin=False, multiple=True, registered=False)
+    own.input_names = input_names
+    return own

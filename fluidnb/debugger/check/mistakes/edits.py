@@ -1,6 +1,7 @@
 """The small edits to try on a rule, likeliest first, each with the name of its mistake."""
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -10,7 +11,7 @@ import numpy as np
 from fluidnb import ops
 from fluidnb.debugger.check.mistakes.trial import UNFIT, Call, Changes, Term, Trial
 from fluidnb.program import Array, Variable
-from fluidnb.registry import OpDef, builtin_ops
+from fluidnb.registry import builtin_ops
 
 _ARITHMETIC = ("add", "subtract", "multiply", "divide")
 _COMMON = ("sqrt", "exp", "log", "sigmoid", "tanh")
@@ -33,7 +34,9 @@ class Edits:
     """`known` are terms that the author had at hand. `error` runs the rule with some changes."""
 
     def __init__(self, trial: Trial, known: Sequence[Variable], error: Callable[[Changes], Array]):
-        self.known, self.error = known, error
+        self.error = error
+        self.numbers = [v for v in known if v.kind == "constant"]
+        self.known = [v for v in known if v.kind != "constant"]
         # From the result backwards: an edit near it leaves the rule's other gradients alone.
         self.ops = [(op, op.outputs[0]) for op in reversed(trial.ops) if len(op.outputs) == 1]
         self.arguments = [v for v in trial.block.inputs if v.is_float]
@@ -46,7 +49,10 @@ class Edits:
             for place, v in enumerate(op.inputs)
             if v.is_float
         ]
-        self.shared = {v for v, _, _ in self.uses if sum(v is u[0] for u in self.uses) > 1}
+        counts = Counter(v for v, _, _ in self.uses)
+        self.shared = {v for v in counts if counts[v] > 1}
+        # Editing any other use is the same as editing its term.
+        self.shared_uses = [use for use in self.uses if use[0] in self.shared]
 
     def __iter__(self) -> Iterator[tuple[str, Changes]]:
         for name, edits in (
@@ -89,8 +95,8 @@ class Edits:
             yield from ({result: term} for term in terms)
 
     def _forgotten_operations(self) -> Iterator[Changes]:
-        for v, result, using in self.uses:
-            yield from ({result: using(term)} for term in _around(v) if v in self.shared)
+        for v, result, using in self.shared_uses:
+            yield from ({result: using(term)} for term in _around(v))
         for v in self.terms:
             yield from ({v: term} for term in _around(v))
 
@@ -100,17 +106,15 @@ class Edits:
             for name, n in op.attrs.items():
                 for other in (-n, n - 1, n + 1) if type(n) in (int, float) else ():
                     yield {result: Call(op.definition, op.inputs, op.attrs | {name: other})}
-        numbers = [v for v in self.known if v.kind == "constant"]
         for v, result, using in self.uses:
             if v.kind == "constant" and not v.shape:
-                yield from ({result: using(number)} for number in numbers)
+                yield from ({result: using(number)} for number in self.numbers)
                 yield from self._fitted(result, using, float(v.value))
         for v in self.terms:
-            yield from self._fitted(v, partial(_with_number, ops.multiply, v), 1)
-            yield from self._fitted(v, partial(_with_number, ops.add, v), 0)
-        for v, result, using in self.uses:
-            if v in self.shared:
-                yield from self._fitted(result, partial(_scaled_use, using, v), 1)
+            yield from self._fitted(v, partial(_scaled, v), 1)
+            yield from self._fitted(v, partial(_shifted, v), 0)
+        for v, result, using in self.shared_uses:
+            yield from self._fitted(result, partial(_scaled_use, using, v), 1)
 
     def _other_brackets(self) -> Iterator[Changes]:
         """An op and its operand's op, applied in the other order."""
@@ -121,18 +125,17 @@ class Edits:
                 yield {result: Call.of(v.op, place, using(v.op.inputs[place]))}
 
     def _known_terms(self) -> Iterator[Changes]:
-        known = [v for v in self.known if v.kind != "constant"]
-        yield from ({v: other} for v in self.terms for other in known)
-        for v, result, using in self.uses:
-            yield from ({result: using(other)} for other in known if v in self.shared)
+        yield from ({v: other} for v in self.terms for other in self.known)
+        for _, result, using in self.shared_uses:
+            yield from ({result: using(other)} for other in self.known)
 
     def _forgotten_factors(self) -> Iterator[Changes]:
-        factors = [*self.arguments, *(v for v in self.known if v.kind != "constant")]
+        factors = [*self.arguments, *self.known]
         for v in self.terms:
             for other in factors:
                 yield from ({v: Call(op, [v, other])} for op in (ops.multiply, ops.divide))
-        for v, result, using in self.uses:
-            for other in factors if v in self.shared else ():
+        for v, result, using in self.shared_uses:
+            for other in factors:
                 yield {result: using(Call(ops.multiply, [v, other]))}
 
     def _fitted(
@@ -153,12 +156,16 @@ class Edits:
             yield from ({v: term(n)} for n in (round(number, 2), float(f"{number:.7g}")))
 
 
-def _with_number(definition: OpDef, v: Variable, number: float) -> Call:
-    return Call(definition, [number, v] if definition is ops.multiply else [v, number])
+def _scaled(v: Variable, number: float) -> Call:
+    return Call(ops.multiply, [number, v])
+
+
+def _shifted(v: Variable, number: float) -> Call:
+    return Call(ops.add, [v, number])
 
 
 def _scaled_use(using: Callable[[Term], Call], v: Variable, number: float) -> Call:
-    return using(Call(ops.multiply, [number, v]))
+    return using(_scaled(v, number))
 
 
 def _around(v: Variable) -> Iterator[Call]:

@@ -1,4 +1,4 @@
-"""The slips that show from outside a rule, such as a PyTorch `backward`."""
+"""The slips that show from outside a rule, even one that cannot be traced."""
 
 from contextlib import suppress
 from dataclasses import replace

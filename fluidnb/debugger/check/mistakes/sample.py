@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from fluidnb.debugger.check.evidence import Evidence, gather_evidence
+from fluidnb.debugger.check.probes import summed_to
 from fluidnb.debugger.foreign import traceable
 from fluidnb.debugger.noise import noise, norm
 from fluidnb.program import Array, Attrs, RunError, Type
@@ -40,11 +40,8 @@ class Sample:
 
     def error(self, gradient: Array) -> Array:
         """How far a rule's result is from the numeric gradient, as a share of the present gap."""
-        shape = self.analytic.shape
-        if gradient.shape != shape:  # the backward pass sums over broadcast axes
-            padded = (1,) * (gradient.ndim - len(shape)) + shape
-            axes = tuple(i for i, size in enumerate(padded) if size != gradient.shape[i])
-            gradient = gradient.sum(axes).reshape(shape)
+        if gradient.shape != self.analytic.shape:
+            gradient = summed_to(self.analytic.shape, gradient)
         return np.asarray((gradient.ravel()[self.places] - self.numeric) / self._units)
 
 
@@ -76,10 +73,8 @@ def sample_of(evidence: Evidence) -> Sample | None:
     inputs = [
         x[0, ...] if looped else x for x, looped in zip(probe.inputs, probe.looped, strict=True)
     ]
-    shapes = [shape[any(probe.looped) :] for shape in check.shapes]
-    ends = np.cumsum([*map(math.prod, shapes)])[:-1]
     upstream, outputs = (
-        [piece.reshape(shape) for piece, shape in zip(np.split(flat, ends), shapes, strict=True)]
+        [y[0, ...] if any(probe.looped) else y for y in check.split(flat)]
         for flat in (check.upstream, check.y)
     )
     analytic, known = check.gradient(index).reshape(inputs[index].shape), evidence.judged
